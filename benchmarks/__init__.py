@@ -1,0 +1,1 @@
+"""Timings of jaxuq beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,74 @@
+"""Turn benchmark results into the Markdown tables of the performance page."""
+
+import json
+import os
+import platform
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from benchmarks.harness import OUTPUT
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    hardware = f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}"
+    if jax.default_backend() != "cpu":
+        hardware = f"{jax.devices()[0].device_kind} and {hardware}"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "diffrax", "scipy"))
+    return f"{hardware}; Python {platform.python_version()}, {packages}"
+
+
+def seconds(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{_rounded(value)} s" if value >= 1 else f"{_rounded(1e3 * value)} ms"
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def table(result: dict[str, Any]) -> str:
+    lines = [
+        f"In {result['dtype']}, on {result['machine']}.\n",
+        "| Case | Run | Warm | Ratio | First call | Error | Peak MB | Note |",
+        "|---|---|--:|--:|--:|--:|--:|---|",
+    ]
+    first_rows: dict[str, dict[str, Any]] = {}
+    for row in result["rows"]:
+        first = first_rows.setdefault(row["case"], row)
+        compared = row is not first and row["warm_s"] and first["warm_s"]
+        cells = (
+            row["case"] if row is first else "",
+            row["who"],
+            seconds(row["warm_s"]),
+            f"{_rounded(row['warm_s'] / first['warm_s'])}×" if compared else "",
+            seconds(row["first_s"]),
+            "" if row["error"] is None else f"{row['error']:.1e}",
+            "" if row["peak_mb"] is None else f"{row['peak_mb']:,.0f}",
+            row["note"],
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def write_docs(suites: list[str]) -> None:
+    """Replace the text between each suite's markers, adding the markers if they are new."""
+    page = PAGE.read_text()
+    for suite in suites:
+        paths = sorted(OUTPUT.glob(f"{suite}-float*.json"), reverse=True)
+        results = [json.loads(path.read_text()) for path in paths]
+        title, _, method = results[0]["method"].strip().partition("\n")
+        start, end = f"<!-- {suite} -->", f"<!-- /{suite} -->"
+        heading = f"## {title.rstrip('.')}\n\n`python -m benchmarks {suite}`. {method.strip()}\n"
+        section = "\n".join([start, heading, *map(table, results), end])
+        before, found, rest = page.partition(start)
+        page = before + section + rest.partition(end)[2] if found else f"{page}\n{section}\n"
+    PAGE.write_text(page)

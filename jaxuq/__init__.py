@@ -1,0 +1,11 @@
+"""Infer the distribution of a model's inputs from measurements of a population."""
+
+from jaxuq.data import *
+from jaxuq.design import *
+from jaxuq.distribution import Distribution as Distribution
+from jaxuq.ensemble import *
+from jaxuq.inversion import *
+from jaxuq.metrics import *
+from jaxuq.models import *
+from jaxuq.moments import *
+from jaxuq.priors import *

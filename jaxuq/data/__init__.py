@@ -1,0 +1,3 @@
+"""Tables in, results out."""
+
+__all__ = []

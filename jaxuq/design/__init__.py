@@ -1,0 +1,3 @@
+"""Choosing what to measure."""
+
+__all__ = []

@@ -1,0 +1,6 @@
+"""Nodes of a prior, pushed through a model."""
+
+from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.ensemble.push_forward import push_forward
+
+__all__ = ["Ensemble", "push_forward"]

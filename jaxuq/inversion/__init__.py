@@ -1,0 +1,3 @@
+"""Inverting an observed distribution of outputs."""
+
+__all__ = []

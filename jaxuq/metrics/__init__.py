@@ -1,0 +1,3 @@
+"""Distances between measures."""
+
+__all__ = []

@@ -1,0 +1,3 @@
+"""Maps from inputs to readouts."""
+
+__all__ = []

@@ -1,0 +1,3 @@
+"""Fitting a density to measured averages."""
+
+__all__ = []

@@ -1,0 +1,137 @@
+"""What every probability measure on the inputs can do."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxuq._checks import as_count, as_key, as_points, as_vector, require_fits
+from jaxuq.priors.sobol import sobol, uniform
+
+Method = Literal["sobol", "monte_carlo"]
+Rows = Float[Array, "n d"]
+
+
+class Prior(eqx.Module):
+    """A probability measure on flat vectors of named inputs.
+
+    Each has scale-free *unit coordinates*: `to_unit` maps its support one to one into the unit
+    cube, and `from_unit` maps back. If the prior is uniform on that cube, those two and
+    `_log_prob` are all that a subclass needs. Otherwise it sets `uniform_on_cube` to false and
+    overrides `_sample`.
+    """
+
+    names: eqx.AbstractVar[tuple[str, ...]]
+
+    @property
+    def dim(self) -> int:
+        """The number of inputs."""
+        return len(self.names)
+
+    @property
+    def uniform_on_cube(self) -> bool:
+        """Whether the prior is uniform on the whole cube of its unit coordinates."""
+        return True
+
+    @property
+    def log_scaled(self) -> tuple[bool, ...]:
+        """Which inputs are best shown on a logarithmic axis."""
+        return (False,) * self.dim
+
+    @property
+    def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+        """The lower and upper corners of a box around the support, which may be infinite."""
+        return jnp.full(self.dim, -jnp.inf), jnp.full(self.dim, jnp.inf)
+
+    @abc.abstractmethod
+    def to_unit(self, x: Rows) -> Rows:
+        """Map rows of inputs to unit coordinates."""
+
+    @abc.abstractmethod
+    def from_unit(self, unit: Rows) -> Rows:
+        """Map rows of unit coordinates to inputs."""
+
+    @abc.abstractmethod
+    def _log_prob(self, x: Rows) -> Float[Array, " n"]: ...
+
+    def _sample(self, key: PRNGKeyArray, n: int) -> Rows:
+        return _draw_on_cube(self, key, n, "monte_carlo")
+
+    def _sobol_nodes(self, key: PRNGKeyArray, n: int) -> Rows:
+        if self.uniform_on_cube:
+            return _draw_on_cube(self, key, n, "sobol")
+        return self._sample(key, n)
+
+    def unit_log_prob(self, unit: Rows) -> Float[Array, " n"]:
+        """The log-density in unit coordinates, at rows inside the cube."""
+        if self.uniform_on_cube:
+            return jnp.zeros(len(unit), unit.dtype)
+        jacobians = jax.vmap(jax.jacfwd(lambda row: self.from_unit(row[None])[0]))(unit)
+        return self._log_prob(self.from_unit(unit)) + jnp.linalg.slogdet(jacobians)[1]
+
+    def log_prob(self, x: Any) -> Float[Array, "*batch"]:
+        """The log of the Lebesgue density at one point or a batch: -inf off the support."""
+        rows, batch = as_points(x, "x", self.dim)
+        return self._log_prob(rows).reshape(batch)
+
+    def pdf(self, x: Any) -> Float[Array, "*batch"]:
+        """The Lebesgue density at one point or a batch."""
+        return jnp.exp(self.log_prob(x))
+
+    def sample(self, key: PRNGKeyArray, n: int) -> Rows:
+        """`n` fresh, independent draws."""
+        return self.nodes(key, n, method="monte_carlo")
+
+    def nodes(self, key: PRNGKeyArray, n: int, *, method: Method = "sobol") -> Rows:
+        """`n` equally weighted nodes: scrambled Sobol points, or independent draws.
+
+        A prior that cannot be drawn from a cube gives independent draws either way.
+        """
+        if method not in ("sobol", "monte_carlo"):
+            raise ValueError(f'`method` must be "sobol" or "monte_carlo", but is {method!r}.')
+        n = as_count(n, "n")
+        require_fits((n, self.dim), "n")
+        return (self._sobol_nodes if method == "sobol" else self._sample)(as_key(key), n)
+
+
+@eqx.filter_jit
+def _draw_on_cube(prior: Prior, key: PRNGKeyArray, n: int, method: Method) -> Rows:
+    if method == "sobol":
+        return prior.from_unit(sobol(key, jnp.arange(n, dtype=jnp.uint32), prior.dim))
+    return prior.from_unit(uniform(key, n, prior.dim))
+
+
+def default_names(dim: int) -> tuple[str, ...]:
+    return tuple(f"x{index}" for index in range(dim))
+
+
+def as_names(names: str | Sequence[str] | None, dim: int) -> tuple[str, ...]:
+    """Check one distinct name for each input. The default is x0, x1, and so on."""
+    if names is None:
+        return default_names(dim)
+    names = (names,) if isinstance(names, str) else tuple(names)
+    if len(names) != dim or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"`names` must be {dim} strings, one for each input, but is {names!r}.")
+    if len(set(names)) < dim:
+        repeated = next(name for name in names if names.count(name) > 1)
+        raise ValueError(f"`names` must be distinct, but {repeated!r} is repeated.")
+    return tuple(map(str, names))
+
+
+def as_matching_vectors(**arguments: Any) -> list[Float[Array, " d"]]:
+    """Broadcast named scalars and vectors to one length."""
+    vectors = {name: as_vector(value, name) for name, value in arguments.items()}
+    if len({vector.size for vector in vectors.values()} - {1}) > 1:
+        lengths = " and ".join(f"`{name}` has {vector.size}" for name, vector in vectors.items())
+        raise ValueError(f"The lengths must match, but {lengths} values.")
+    return jnp.broadcast_arrays(*vectors.values())
+
+
+def inside_cube(unit: Rows) -> Rows:
+    """Pull unit coordinates off the cube's faces, where quantile functions are infinite."""
+    margin = jnp.finfo(unit.dtype).epsneg
+    return jnp.clip(unit, margin, 1 - margin)

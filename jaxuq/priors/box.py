@@ -1,0 +1,71 @@
+"""Uniform and log-uniform priors on a box."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxuq._checks import require
+from jaxuq.priors.base import Prior, Rows, as_matching_vectors, as_names
+
+
+class _AbstractBox(Prior):
+    lower: Float[Array, " d"]
+    upper: Float[Array, " d"]
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(self, lower: Any, upper: Any, *, names: Sequence[str] | None = None) -> None:
+        lower, upper = as_matching_vectors(lower=lower, upper=upper)
+        self.names = as_names(names, lower.size)
+        if self.log_scaled[0]:
+            lower = require(lower > 0, "`lower` must be positive in a LogBox.", lower)
+        message = "The box is empty: `lower` must be below `upper` for every input."
+        self.lower, self.upper = require(lower < upper, message, (lower, upper))
+
+    @property
+    def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+        return self.lower, self.upper
+
+    def _on_support(self, x: Rows, log_prob: Array) -> Float[Array, " n"]:
+        return jnp.where(jnp.all((x >= self.lower) & (x <= self.upper), -1), log_prob, -jnp.inf)
+
+    def _clip(self, x: Rows) -> Rows:
+        """Undo rounding past a face, keeping the derivative on the face itself."""
+        return jnp.where(x < self.lower, self.lower, jnp.where(x > self.upper, self.upper, x))
+
+
+class Box(_AbstractBox):
+    """Uniform between `lower` and `upper`, which are scalars or vectors."""
+
+    def to_unit(self, x: Rows) -> Rows:
+        return (x - self.lower) / (self.upper - self.lower)
+
+    def from_unit(self, unit: Rows) -> Rows:
+        return self._clip(self.lower + unit * (self.upper - self.lower))
+
+    def _log_prob(self, x: Rows) -> Float[Array, " n"]:
+        return self._on_support(x, -jnp.log(self.upper - self.lower).sum())
+
+
+class LogBox(_AbstractBox):
+    """Log-uniform between the positive `lower` and `upper`, which are scalars or vectors."""
+
+    @property
+    def log_scaled(self) -> tuple[bool, ...]:
+        return (True,) * self.dim
+
+    @property
+    def _log_width(self) -> Float[Array, " d"]:
+        return jnp.log(self.upper) - jnp.log(self.lower)
+
+    def to_unit(self, x: Rows) -> Rows:
+        positive = jnp.maximum(x, jnp.finfo(x.dtype).tiny)
+        return (jnp.log(positive) - jnp.log(self.lower)) / self._log_width
+
+    def from_unit(self, unit: Rows) -> Rows:
+        return self._clip(jnp.exp(jnp.log(self.lower) + unit * self._log_width))
+
+    def _log_prob(self, x: Rows) -> Float[Array, " n"]:
+        return self._on_support(x, -jnp.log(self._clip(x) * self._log_width).sum(-1))

@@ -1,0 +1,72 @@
+"""Independent normal and lognormal priors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax.scipy.special import ndtr, ndtri
+from jax.scipy.stats import norm
+from jaxtyping import Array, Float
+
+from jaxuq._checks import require
+from jaxuq.priors.base import Prior, Rows, as_matching_vectors, as_names, inside_cube
+
+
+class Normal(Prior):
+    """Independent normals with mean `loc` and standard deviation `scale`."""
+
+    loc: Float[Array, " d"]
+    scale: Float[Array, " d"]
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(
+        self, loc: Any = 0.0, scale: Any = 1.0, *, names: Sequence[str] | None = None
+    ) -> None:
+        self.loc, scale = as_matching_vectors(loc=loc, scale=scale)
+        self.scale = require(scale > 0, "`scale` must be positive.", scale)
+        self.names = as_names(names, scale.size)
+
+    def to_unit(self, x: Rows) -> Rows:
+        return ndtr((x - self.loc) / self.scale)
+
+    def from_unit(self, unit: Rows) -> Rows:
+        return self.loc + self.scale * ndtri(inside_cube(unit))
+
+    def _log_prob(self, x: Rows) -> Float[Array, " n"]:
+        return norm.logpdf((x - self.loc) / self.scale).sum(-1) - jnp.log(self.scale).sum()
+
+
+class LogNormal(Prior):
+    """Independent inputs whose logarithms have mean `loc` and standard deviation `scale`."""
+
+    logarithm: Normal
+
+    def __init__(
+        self, loc: Any = 0.0, scale: Any = 1.0, *, names: Sequence[str] | None = None
+    ) -> None:
+        self.logarithm = Normal(loc, scale, names=names)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.logarithm.names
+
+    @property
+    def log_scaled(self) -> tuple[bool, ...]:
+        return (True,) * self.dim
+
+    @property
+    def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+        return jnp.zeros(self.dim), jnp.full(self.dim, jnp.inf)
+
+    def to_unit(self, x: Rows) -> Rows:
+        return jnp.where(x > 0, self.logarithm.to_unit(jnp.log(jnp.where(x > 0, x, 1))), 0)
+
+    def from_unit(self, unit: Rows) -> Rows:
+        return jnp.exp(self.logarithm.from_unit(unit))
+
+    def _log_prob(self, x: Rows) -> Float[Array, " n"]:
+        logs = jnp.log(jnp.where(x > 0, x, 1))
+        return jnp.where(
+            jnp.all(x > 0, -1), self.logarithm._log_prob(logs) - logs.sum(-1), -jnp.inf
+        )

@@ -1,0 +1,73 @@
+"""Independent priors, side by side."""
+
+from collections.abc import Iterator
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxuq.priors.base import Prior, Rows, as_names, default_names
+
+
+class Product(Prior):
+    """Independent parts, in the order given.
+
+    A keyword names its part's input, or its inputs as `name[0]`, `name[1]` and so on.
+    """
+
+    parts: tuple[Prior, ...]
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(self, /, *parts: Prior, **named_parts: Prior) -> None:
+        self.parts = (*parts, *named_parts.values())
+        if not self.parts:
+            raise ValueError("`parts` is empty: a Product needs at least one prior.")
+        names: list[str] = []
+        for label, part in (*enumerate(parts), *named_parts.items()):
+            if not isinstance(part, Prior):
+                raise TypeError(f"Part {label!r} of `parts` must be a prior, but is {part!r}.")
+            if isinstance(label, str):
+                names += [label] if part.dim == 1 else [f"{label}[{i}]" for i in range(part.dim)]
+            else:
+                by_position = default_names(len(names) + part.dim)[len(names) :]
+                choices = zip(part.names, default_names(part.dim), by_position, strict=True)
+                names += [moved if name == default else name for name, default, moved in choices]
+        self.names = as_names(names, len(names))
+
+    @property
+    def uniform_on_cube(self) -> bool:
+        return all(part.uniform_on_cube for part in self.parts)
+
+    @property
+    def log_scaled(self) -> tuple[bool, ...]:
+        return tuple(flag for part in self.parts for flag in part.log_scaled)
+
+    @property
+    def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+        lower, upper = zip(*(part.bounds for part in self.parts), strict=True)
+        return jnp.concatenate(lower), jnp.concatenate(upper)
+
+    def _split(self, rows: Rows) -> Iterator[tuple[Prior, Rows]]:
+        start = 0
+        for part in self.parts:
+            yield part, rows[:, start : start + part.dim]
+            start += part.dim
+
+    def to_unit(self, x: Rows) -> Rows:
+        return jnp.hstack([part.to_unit(block) for part, block in self._split(x)])
+
+    def from_unit(self, unit: Rows) -> Rows:
+        return jnp.hstack([part.from_unit(block) for part, block in self._split(unit)])
+
+    def unit_log_prob(self, unit: Rows) -> Float[Array, " n"]:
+        return jnp.stack([part.unit_log_prob(block) for part, block in self._split(unit)]).sum(0)
+
+    def _log_prob(self, x: Rows) -> Float[Array, " n"]:
+        return jnp.stack([part._log_prob(block) for part, block in self._split(x)]).sum(0)
+
+    def _sample(self, key: PRNGKeyArray, n: int) -> Rows:
+        if self.uniform_on_cube:
+            return super()._sample(key, n)
+        keys = jax.random.split(key, len(self.parts))
+        return jnp.hstack([part._sample(k, n) for part, k in zip(self.parts, keys, strict=True)])

@@ -1,0 +1,1 @@
+"""Worked problems, shared by the demo, tests, notebooks and benchmarks."""

@@ -1,0 +1,111 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.stats import qmc
+
+import jaxuq as uq
+from jaxuq.priors import sobol
+
+
+def test_unscrambled_sobol_points_are_scipys(monkeypatch, key):
+    monkeypatch.setattr(sobol, "_scramble", lambda key, bits: bits)
+    indices = jnp.arange(2**17, dtype=jnp.uint32)
+    ours = sobol.sobol(key, indices ^ (indices >> 1), 9)
+    np.testing.assert_allclose(ours, qmc.Sobol(9, scramble=False).random(2**17), atol=2e-10)
+
+
+def test_scrambling_keeps_the_net_and_is_unbiased(key):
+    box = uq.Box([0, 0], 1)
+    nodes = jax.vmap(lambda k: box.nodes(k, 256))(jax.random.split(key, 500))
+    for columns in (1, 4, 16, 256):
+        counts, *_ = np.histogram2d(*nodes[0].T, [columns, 256 // columns], [[0, 1], [0, 1]])
+        assert (counts == 1).all()
+    assert stats.kstest(nodes[:, 3, 1], "uniform").pvalue > 0.01
+    errors = np.exp(nodes.sum(2)).mean(1) - (math.e - 1) ** 2
+    assert errors.std() < 2e-3  # Monte Carlo gives 8e-2.
+    assert abs(errors.mean()) < 4 * errors.std() / math.sqrt(500)
+
+
+@pytest.mark.parametrize(
+    ("prior", "law"),
+    [
+        (uq.Box(-1, 3), stats.uniform(-1, 4)),
+        (uq.LogBox(1e-9, 1e3), stats.loguniform(1e-9, 1e3)),
+        (uq.Normal(2, 3), stats.norm(2, 3)),
+        (uq.LogNormal(1, 0.5), stats.lognorm(0.5, scale=math.e)),
+    ],
+)
+def test_scalar_priors_match_scipy(prior, law, key):
+    x = prior.sample(key, 2000)
+    assert stats.kstest(x[:, 0], law.cdf).pvalue > 0.01
+    points = np.append(x[:20], [-5.0, 0.0, 1e4])
+    np.testing.assert_allclose(prior.pdf(points), law.pdf(points), rtol=1e-10)
+    np.testing.assert_allclose(prior.to_unit(x), law.cdf(x), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("dim", "p", "positive"),
+    [(2, 1, False), (100, 2, False), (100, 1, True), (3, 0.5, True), (5, 300, False)],
+)
+def test_ball_is_uniform(dim, p, positive, key):
+    ball = uq.Ball(dim, 2.0, p, positive)
+    x = ball.sample(key, 3000)
+    assert np.isfinite(ball.log_prob(x)).all()
+    assert (x.min() >= 0) == positive
+    radii = np.linalg.norm(x / 2, p, axis=1)
+    assert stats.kstest(radii**dim, "uniform").pvalue > 0.001
+    if p < 10:
+        marginal = stats.beta(1 / p, (dim - 1) / p + 1)
+        assert stats.kstest(np.abs(x[:, 0] / 2) ** p, marginal.cdf).pvalue > 0.001
+    np.testing.assert_allclose(jax.jit(lambda x: ball.from_unit(ball.to_unit(x)))(x), x, atol=1e-6)
+
+
+def test_ball_densities():
+    assert uq.Ball(3, 2).pdf([0, 0, 0]) == pytest.approx(3 / (32 * math.pi))
+    assert uq.Ball(3, 1, 1, True).pdf([[0.1, 0.1, 0.1], [-0.1, 0, 0]]).tolist() == pytest.approx(
+        [6, 0]
+    )
+    assert uq.Ball(2, 2, math.inf).pdf([[2, -2], [0, 2.1]]).tolist() == pytest.approx([1 / 16, 0])
+
+
+def test_product_names_and_density(key):
+    prior = uq.Product(uq.Box(0, 2), uq.Normal([0, 0]), k=uq.LogBox(1, math.e), v=uq.Ball(2))
+    assert prior.names == ("x0", "x1", "x2", "k", "v[0]", "v[1]")
+    assert prior.nodes(jax.random.PRNGKey(0), 1e2).shape == (100, 6)
+    assert prior.pdf([1, 0, 0, 2, 0, 0]) == pytest.approx(1 / (8 * math.pi**2))
+
+
+def test_float32_nodes_are_finite_and_on_the_support(float32, key):
+    prior = uq.Product(uq.Normal(), uq.LogBox(1e-9, 1e9), uq.Ball(30, p=1.5))
+    x = prior.nodes(key, 20_000)
+    assert x.dtype == np.float32
+    assert np.isfinite(prior.log_prob(x)).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: uq.Box(1, 1), "empty: `lower`"),
+        (lambda: uq.Box([0, 0], [1, 1, 1]), "`lower` has 2 and `upper` has 3"),
+        (lambda: uq.Box(0, np.inf), "`upper` must be finite"),
+        (lambda: uq.Box([], []), "`lower` is empty"),
+        (lambda: uq.LogBox(0, 1), "`lower` must be positive"),
+        (lambda: uq.Normal(0, -1), "`scale`"),
+        (lambda: uq.Ball(0), "`dim`"),
+        (lambda: uq.Ball(2, p=0), "`p`"),
+        (lambda: uq.Ball(2, -1), "`radius`"),
+        (lambda: uq.Box([0, 0], 1, names=["a", "a"]), "`names`"),
+        (lambda: uq.Product(a=3), "'a'"),
+        (lambda: uq.Box(0, 1).sample(0, 5), "`key`"),
+        (lambda: uq.Box(0, 1).sample(jax.random.key(0), 2.5), "`n`"),
+        (lambda: uq.Box(0, 1).sample(jax.random.key(0), 1e12), "`n` asks for"),
+        (lambda: uq.Ball(2).pdf([1, 2, 3]), "`x`"),
+    ],
+)
+def test_bad_arguments_are_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
