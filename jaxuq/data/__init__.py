@@ -1,3 +1,5 @@
 """Tables in, results out."""
 
-__all__ = []
+from jaxuq.summary import Summary
+
+__all__ = ["Summary"]
