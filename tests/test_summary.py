@@ -11,11 +11,11 @@ LEVELS = np.array([2.0, 6.0, 9.0, 8.0, 6.0, 4.0, 2.0, 0.8])
 
 
 def test_large_samples_get_the_textbook_errors():
-    summary = uq.Summary([1, 5, 9], pd.Series([2.0, 0.1, 3.0]), 1e5)
+    summary = uq.Summary([1, 5, 9], pd.Series([2.0, 0.1, 3.0]), 1e7)
     sd = np.array([2.0, 0.1, 3.0])
     np.testing.assert_allclose(summary.target, [1, 5, 9, *sd**2])
-    expected = np.concatenate([sd, sd**2 * np.sqrt(2)]) / np.sqrt(1e5)
-    np.testing.assert_allclose(summary.sigma, expected, rtol=1e-3)
+    expected = np.concatenate([sd, sd**2 * np.sqrt(2)]) / np.sqrt(1e7)
+    np.testing.assert_allclose(summary.sigma, expected, rtol=1e-4)
     assert summary.labels[4] == "variance of readout 1"
     assert summary.readout.tolist() == [0, 1, 2, 0, 1, 2]
 
