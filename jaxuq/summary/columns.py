@@ -16,7 +16,6 @@ from jaxuq.summary.assay import Assay
 from jaxuq.summary.spread import Values, moderated_variance
 
 Kind = Literal["mean", "variance", "quantile", "fraction", "correlation"]
-KINDS: tuple[Kind, ...] = ("mean", "variance", "quantile", "fraction", "correlation")
 
 
 class Column(NamedTuple):
@@ -37,7 +36,7 @@ class Column(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """Columns beyond means and variances, in the order of `KINDS`, and readings behind each."""
+    """Columns beyond means and variances, in the order of `Kind`, and readings behind each."""
 
     columns: tuple[Column, ...]
     threshold: Any

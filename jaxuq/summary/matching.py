@@ -52,8 +52,8 @@ def is_labelled(model: Any) -> bool:
 def match(rows: Sequence[Row], model: Any, q: int) -> Int[Array, " r"]:
     """The index of each row among the `q` outputs of a labelled model."""
     arms = getattr(model, "arms", None)
-    parts = dict(arms) if arms is not None else {None: model}
-    sizes = [_size(part) for part in parts.values()]
+    parts: dict[Any, Any] = dict(arms) if arms is not None else {None: model}
+    sizes = [labelled_size(part) for part in parts.values()]
     if sum(sizes) != q:
         raise ValueError(
             f"The model has {q} outputs, but its times and names account for {sum(sizes)}. Name "
@@ -78,7 +78,7 @@ def match(rows: Sequence[Row], model: Any, q: int) -> Int[Array, " r"]:
     return jax.device_put(position)
 
 
-def _size(model: Any) -> int:
+def labelled_size(model: Any) -> int:
     ts, names = getattr(model, "ts", None), getattr(model, "observables", None)
     return (1 if ts is None else len(ts)) * (1 if names is None else len(names))
 

@@ -42,6 +42,7 @@ class Details(NamedTuple):
     kurtosis: Any = 0.0
     limits: tuple[Any, Any] | None = None
     extras: Extras | None = None
+    spread_known: Any = True
 
 
 class Summary(eqx.Module):
@@ -106,7 +107,8 @@ class Summary(eqx.Module):
             *(as_vector(limit, "limit", finite=False) for limit in details.limits or ()),
         )
         # Traced sizes cannot shape the columns, so a single reading's variance is then all zeros.
-        varied = range(size) if is_traced(n) else np.flatnonzero(np.asarray(n) > 1).tolist()
+        several = np.ones(size, bool) if is_traced(n) else np.asarray(n) > 1
+        varied = np.flatnonzero(several & details.spread_known).tolist()
         extras = details.extras or published_extras(quantiles, fractions, correlations, n)
         extras = extras or Extras((), *np.zeros((3, 0), self.mean.dtype))
         self.columns = (
@@ -209,7 +211,7 @@ class Summary(eqx.Module):
         numbers = (np.asarray(column) for column in (self.n, self.mean, self.sigma, self.sd))
         for name, n, mean, error, sd in zip(self.names, *numbers, strict=False):
             spread = f"{sd:.4g}" if n > 1 or sd > 0 else "-"
-            lines.append(f"{name:{width}} {n:7.0f} {mean:10.4g} {error:10.2g} {spread:>10}")
+            lines.append(f"{name:{width}} {n:7.0f} {mean:10.4g} {error:10.3g} {spread:>10}")
         return "\n".join([*lines, *self.notes])
 
 
@@ -266,8 +268,8 @@ def _resampled(summary: Summary, key: PRNGKeyArray) -> Summary:
     step = jnp.log1p(divide(sigma[index], target[index]) ** 2)
     variance = target[index] * jnp.exp(safe_sqrt(step) * z[index] - step / 2)
     moved = moved.at[index].set(variance)
-    for kinds, least in ((("quantile", "fraction"), 0), (("correlation",), -1)):
-        index = select(summary.columns, *kinds)[0]
-        moved = moved.at[index].set(jnp.clip(moved[index], least, 1))
+    index = select(summary.columns, "quantile", "fraction", "correlation")[0]
+    least = np.array([-(summary.columns[i].kind == "correlation") for i in index], moved.dtype)
+    moved = moved.at[index].set(jnp.clip(moved[index], least, 1))
     sd = summary.sd.at[group].set(safe_sqrt(variance).astype(summary.sd.dtype))
     return summary._replace(mean=moved[: len(sd)], sd=sd, target=moved)

@@ -1,0 +1,184 @@
+"""Sort a table's cells into groups, one for each arm, time and observable."""
+
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuq.data.layout import Layout, Measured
+from jaxuq.data.numbers import decimal_mark, numbers
+from jaxuq.data.table import MISSING, Table
+from jaxuq.summary.matching import Row
+
+_FEW_LEVELS = 12
+
+
+class Entries(NamedTuple):
+    """Readings, or means with their `sd` and `n`. `row` is each one's position in the table."""
+
+    row: np.ndarray
+    slot: np.ndarray
+    name: np.ndarray
+    value: np.ndarray
+    side: np.ndarray
+    sd: np.ndarray
+    n: np.ndarray
+
+
+class Groups(NamedTuple):
+    """Entries, the index of each one's group, replicate and subject, and what the groups are."""
+
+    entries: Entries
+    group: np.ndarray
+    replicate: np.ndarray
+    subject: np.ndarray
+    rows: tuple[Row, ...]
+
+
+def combined(*codes: np.ndarray) -> np.ndarray:
+    """Number the distinct combinations of some columns of codes, in their sorted order."""
+    import pandas as pd
+
+    result = np.zeros(len(codes[0]), np.int64)
+    for code in codes:
+        result = pd.factorize(result * (int(code.max()) + 1) + code, sort=True)[0]
+    return result
+
+
+def first_of_each(codes: np.ndarray) -> np.ndarray:
+    """Where each code first appears."""
+    first = np.full(codes.max() + 1, len(codes))
+    np.minimum.at(first, codes, np.arange(len(codes)))
+    return first
+
+
+def find_groups(table: Table, layout: Layout, decimal: str | None, limit: float | None) -> Groups:
+    """Parse the cells and group them. `limit` is what cells such as BLQ lie under."""
+    numeric = [h for each in layout.measured for h in (*each.values, each.sd, each.sem)]
+    mark = decimal_mark(table, [h for h in (*numeric, layout.time) if h is not None], decimal)
+    entries = _entries(table, layout, mark, limit)
+    row = entries.row
+    times = _times(table, layout.time, mark)[row] if layout.time else np.zeros(len(row))
+    name, names = entries.name, [each.name for each in layout.measured]
+    if layout.observable is not None:
+        codes, names = _required_labels(table, layout.observable, symbols=True)
+        name = codes[row]
+    arms = [_required_labels(table, heading) for heading in layout.arms]
+    arm = combined(np.zeros(len(table.frame), int), *(codes for codes, _ in arms))[row]
+    group = combined(arm, np.unique(times, return_inverse=True)[1], name)
+    binding = layout.observable is not None or layout.named_by_user or len(names) > 1
+    rows = tuple(
+        Row(
+            ", ".join(labels[codes[row[index]]] for codes, labels in arms) or None,
+            float(times[index]) if layout.time else None,
+            names[name[index]],
+            table.origin(row[index]),
+            binding,
+        )
+        for index in first_of_each(group)
+    )
+    replicate = np.zeros(len(row), int)
+    if layout.replicate is not None:
+        replicate = combined(_required_labels(table, layout.replicate)[0][row])
+    subject = combined(row, entries.slot)
+    if layout.subject is not None:
+        codes = _required_labels(table, layout.subject)[0]
+        subject = combined(arm, replicate, codes[row], entries.slot)
+    groups = Groups(entries, group, replicate, subject, rows)
+    _account_for_unused(table, layout, groups)
+    _refuse_repeats(table, layout, groups)
+    return groups
+
+
+def _entries(table: Table, layout: Layout, mark: str, limit: float | None) -> Entries:
+    """Every value that is present. Rows with none leave the table."""
+    parsed = [
+        (index, slot, each, numbers(table, heading, mark, limit))
+        for index, each in enumerate(layout.measured)
+        for slot, heading in enumerate(each.values)
+    ]
+    missing = np.array([np.isnan(column.value) for *_, column in parsed])
+    if missing.all():
+        raise ValueError(f"The table has no values under {layout.measured[0].values[0]!r}.")
+    if missing.any():
+        rows = np.flatnonzero(missing.any(0))
+        where = ", ".join(map(table.origin, rows[:5])) + (" and more" if len(rows) > 5 else "")
+        table.notes.append(f"Left out {missing.sum():,} missing values: {where}.")
+        warnings.warn(table.notes[-1], stacklevel=4)
+    kept = ~missing.all(0)
+    table.keep(kept)
+    parts = []
+    for index, slot, each, column in parsed:
+        value, side = column.value[kept], column.side[kept]
+        row = np.flatnonzero(~np.isnan(value))
+        sd, n = _spread(table, each, mark, row) if layout.summarised else np.ones((2, len(row)))
+        parts.append((row, 0 * row + slot, 0 * row + index, value[row], side[row], sd, n))
+    return Entries(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _spread(table: Table, each: Measured, mark: str, row: np.ndarray) -> tuple[np.ndarray, ...]:
+    n = np.full(len(row), each.n)
+    if isinstance(each.n, str):
+        n, side = (part[row] for part in numbers(table, each.n, mark))
+        for index in row[~(n >= 1) | (n != np.round(n)) | (side != 0)][:1]:
+            raise table.error(index, each.n, "but a count must be a whole number, at least 1")
+    heading = each.sd or each.sem
+    assert heading is not None
+    spread, side = (part[row] for part in numbers(table, heading, mark))
+    for index in row[(spread < 0) | (side != 0)][:1]:
+        raise table.error(index, heading, "but a spread must be a number that is not negative")
+    return spread if each.sd else spread * np.sqrt(n), n
+
+
+def _times(table: Table, heading: str, mark: str) -> np.ndarray:
+    times, side = numbers(table, heading, mark)
+    for index in np.flatnonzero(np.isnan(times) | (side != 0))[:1]:
+        raise table.error(index, heading, "but each value needs its time")
+    return times
+
+
+def _required_labels(
+    table: Table, heading: str, *, symbols: bool = False
+) -> tuple[np.ndarray, list[str]]:
+    codes, labels = table.labels(heading, symbols=symbols)
+    for index in np.flatnonzero(codes == labels.index(""))[:1]:
+        raise table.error(index, heading, "which must be filled in, or passed to `ignore`")
+    return codes, labels
+
+
+def _account_for_unused(table: Table, layout: Layout, groups: Groups) -> None:
+    """Refuse to pool across what looks like a factor of the design, and note the other columns."""
+    cell, row = combined(groups.group, groups.replicate), groups.entries.row
+    for heading in layout.unused:
+        if len(table.frame[heading].unique()) > max(len(table.frame) / 2, 2):
+            continue
+        codes, labels = table.labels(heading)
+        filled = np.array([label.casefold() not in MISSING for label in labels])[codes[row]]
+        if filled.mean() < 0.5:
+            continue
+        parts = combined(cell[filled], codes[row][filled]).max() + 1
+        is_factor = parts <= filled.sum() / 2 or len(labels) <= _FEW_LEVELS
+        if is_factor and parts > combined(cell[filled]).max() + 1:
+            raise ValueError(
+                f"The column {heading!r} splits readings of one time and observable into groups. "
+                "Pass it as `arm`, choose rows with `where`, or pool across it with `ignore`."
+            )
+    if layout.unused:
+        table.notes.append(f"Did not use the columns {layout.unused}.")
+
+
+def _refuse_repeats(table: Table, layout: Layout, groups: Groups) -> None:
+    key = combined(groups.group, groups.replicate if layout.summarised else groups.subject)
+    first = first_of_each(key)[key]
+    for index in np.flatnonzero(first != np.arange(len(key)))[:1]:
+        here, there = (table.origin(groups.entries.row[i]) for i in (index, first[index]))
+        advice = (
+            "Tell them apart with `arm` or `replicate`"
+            if layout.summarised
+            else f"If they are two subjects, pass {layout.subject!r} to `ignore`"
+        )
+        raise ValueError(
+            f"The table's {here} repeats {there}: both give "
+            f"{groups.rows[groups.group[index]].label}"
+            f"{'' if layout.summarised else ' for one subject'}. {advice}."
+        )

@@ -1,0 +1,108 @@
+"""Cells as numbers: with either decimal mark, missing, or beyond a limit as in <0.05."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuq.data.table import MISSING, NUMERAL, Table, plain
+
+_UNDER_LIMIT = re.compile(r"blq|bql|bloq|blod|<\s*l?lo[qd]", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_SIDES = {"<": -1, "≤": -1, ">": 1, "≥": 1}
+
+
+class Numbers(NamedTuple):
+    """A column's values, NaN where missing; `side` is -1 under a limit and 1 over one."""
+
+    value: np.ndarray
+    side: np.ndarray
+
+
+def _grouped(mark: str) -> re.Pattern[str]:
+    """A number whose thousands are set apart by `mark`."""
+    other = "[^" + mark + r"\d]"
+    return re.compile(rf"[<>≤≥=+\-− ]*[1-9]\d{{0,2}}([{mark}]\d{{3}})+({other}\d*)?")
+
+
+def _texts(table: Table, heading: str) -> np.ndarray:
+    column = table.frame[heading]
+    return np.empty(0, object) if column.dtype.kind in "biuf" else column.to_numpy(object)
+
+
+def decimal_mark(table: Table, headings: list[str], decimal: str | None) -> str:
+    """The mark that these columns' cells prove, unless the user gave it."""
+    if decimal is not None:
+        if decimal not in (".", ","):
+            raise ValueError(f'`decimal` must be "." or ",", but is {decimal!r}.')
+        return decimal
+    doubtful = None
+    # Where commas separate the cells, or nothing does, a point alone is never in doubt.
+    for mark in ",." if table.separator == ";" else ",":
+        grouped = _grouped(mark)
+        for heading in headings:
+            for row, cell in enumerate(_texts(table, heading)):
+                if (
+                    isinstance(cell, str)
+                    and mark in cell
+                    and NUMERAL.fullmatch(cell := plain(cell))
+                ):
+                    if not grouped.fullmatch(cell):
+                        return mark if cell.rfind(mark) == max(map(cell.rfind, ".,")) else "."
+                    if cell.count(mark) > 1 or set(".,") <= set(cell):
+                        return ".,".replace(mark, "")
+                    doubtful = doubtful or (row, heading)
+    if doubtful is not None:
+        cause = 'where the mark may be decimal or set off thousands. Pass `decimal="."` or `","`'
+        raise table.error(*doubtful, cause)
+    return "."
+
+
+def numbers(table: Table, heading: str, decimal: str, lower_limit: float | None = None) -> Numbers:
+    """Parse a column, or raise an error that names the first cell that is not a number."""
+    import pandas as pd
+
+    column = table.frame[heading]
+    side = np.zeros(len(column), np.int8)
+    if column.dtype.kind in "mM":
+        raise table.error(0, heading, "which is not a number. Give times in the model's unit")
+    if column.dtype.kind in "biuf":
+        value = column.to_numpy(float, na_value=np.nan, copy=True)
+        unusual = np.isinf(value)
+    else:
+        value = pd.to_numeric(column.astype(object), errors="coerce")
+        value = np.array(value, float) if decimal == "." else np.full(len(column), np.nan)
+        unusual = ~np.isfinite(value)
+    rows = np.flatnonzero(unusual)
+    codes, cells = column.iloc[rows].factorize(use_na_sentinel=False)
+    parsed = np.empty((len(cells), 2))
+    for code, cell in enumerate(cells):
+        try:
+            parsed[code] = _parse(cell, decimal, lower_limit)
+        except ValueError as error:
+            raise table.error(rows[np.argmax(codes == code)], heading, str(error)) from None
+    value[rows], side[rows] = parsed[codes].T
+    return Numbers(value, side)
+
+
+def _parse(cell: object, decimal: str, lower_limit: float | None) -> tuple[float, int]:
+    text = plain(cell).replace("−", "-")
+    if text.casefold() in MISSING:
+        return np.nan, 0
+    if _UNDER_LIMIT.fullmatch(text):
+        if lower_limit is None:
+            raise ValueError("which does not say its limit. Write <0.05, or pass `lower_limit`")
+        return lower_limit, -1
+    side = _SIDES.get(text[0], 0)
+    text = text[1:].lstrip("= ") if side else text
+    if isinstance(cell, str):
+        for mark in (".,".replace(decimal, ""), " ", "'", "’"):
+            text = text.replace(mark, "") if _grouped(mark).fullmatch(text) else text
+        if decimal == "," and "." in text:
+            raise ValueError("but other cells have a decimal comma")
+        text = text.replace(decimal, ".")
+    if not _NUMBER.fullmatch(text) or not np.isfinite(float(text)):
+        raise ValueError(
+            "which is not a finite number. Correct it, or leave it out with `where` or `ignore`"
+        )
+    return float(text), side

@@ -1,0 +1,117 @@
+"""Read a table of measurements."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxuq._checks import as_count, as_scalar
+from jaxuq.data.groups import find_groups
+from jaxuq.data.layout import find_layout, is_known, listed, named_columns
+from jaxuq.data.statistics import summarise
+from jaxuq.data.table import load, simplified
+from jaxuq.summary.columns import as_level
+from jaxuq.summary.summary import Summary
+
+Names = str | Sequence[str]
+PerObservable = float | Mapping[str, float]
+
+
+def read_measurements(
+    table: Any,
+    *,
+    time: str | None = None,
+    value: Names | Mapping[str, Names] | None = None,
+    observable: str | None = None,
+    arm: Names | None = None,
+    subject: str | None = None,
+    replicate: str | None = None,
+    mean: str | None = None,
+    sd: str | None = None,
+    n: str | int | None = None,
+    where: Mapping[str, Any] | None = None,
+    ignore: Names | None = None,
+    noise: PerObservable = 0.0,
+    relative_noise: PerObservable = 0.0,
+    error_floor: float | tuple[float, float] = 0.0,
+    variances: bool = True,
+    quantiles: float | Sequence[float] | None = None,
+    above: float | Sequence[float] | None = None,
+    correlations: bool = False,
+    lower_limit: float | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
+) -> Summary:
+    """Summarise a CSV file or a DataFrame of readings, or of means with their SDs and counts.
+
+    Columns with the usual headings are found unaided, and the arguments from `time` to `n` name
+    the others. Whatever is left out is listed in the summary's `notes`. Eager only.
+
+    Args:
+        value: the column of readings, or one for each observable. A dictionary gives each
+            observable's name with its column, or with several that hold one subject each.
+        observable: the column that says what each row measured.
+        arm: the columns that tell study arms apart. `Arms` gives each arm its model.
+        subject: the column that ties one individual's readings together.
+        replicate: the column of repeated experiments, whose scatter then sets the error bars.
+        n: the column of counts beside `mean` and `sd`, or the one count.
+        where: the value, or the values, that the rows to keep have in each of some columns.
+        ignore: columns to pool across.
+        noise, relative_noise: as in `Summary`; a dictionary gives each observable its own.
+        error_floor, variances: as in `Summary`.
+        quantiles: probabilities whose quantiles are fitted too.
+        above: thresholds; the fraction of readings above each is fitted too.
+        correlations: whether to fit those between observables at each time.
+        lower_limit: the limit meant by cells such as BLQ. A cell such as <0.05 gives its own.
+        decimal: "." or ",", where the cells leave it open.
+    """
+    given = {
+        "time": time,
+        "value": value,
+        "observable": observable,
+        "arm": arm,
+        "subject": subject,
+        "replicate": replicate,
+        "mean": mean,
+        "sd": sd,
+        "n": n if n is None or isinstance(n, str) else as_count(n, "n"),
+        "ignore": ignore,
+    }
+    named = {simplified(name) for _, name in named_columns(given)}
+    cells = load(table, lambda cell: simplified(cell) in named or is_known(cell), encoding)
+    cells.select(where)
+    layout = find_layout(cells, given, list(where or ()))
+    levels = (
+        sorted({as_level(level, "quantiles") for level in listed(quantiles)}),
+        sorted({as_level(level, "above") for level in listed(above)}),
+        bool(correlations),
+    )
+    if layout.summarised and any(levels):
+        raise ValueError(
+            "`quantiles`, `above` and `correlations` need single readings, but the table has "
+            "means. Give published ones to `Summary`."
+        )
+    if not layout.summarised and (sd is not None or n is not None):
+        raise ValueError("`sd` and `n` go with a column of means. Pass `mean` too.")
+    limit = None if lower_limit is None else as_level(lower_limit, "lower_limit")
+    groups = find_groups(cells, layout, decimal, limit)
+    names = [row.name for row in groups.rows]
+    return summarise(
+        groups,
+        layout.summarised,
+        levels,
+        cells.notes,
+        noise=_for_each(noise, "noise", names),
+        relative_noise=_for_each(relative_noise, "relative_noise", names),
+        error_floor=error_floor,
+        variances=variances,
+    )
+
+
+def _for_each(setting: PerObservable, argument: str, names: list[str | None]) -> Any:
+    if not isinstance(setting, Mapping):
+        return as_scalar(setting, argument)
+    if set(setting) != set(names):
+        raise ValueError(
+            f"`{argument}` is given for {list(setting)}, but the table's observables are "
+            f"{list(dict.fromkeys(names))}."
+        )
+    return [setting[str(name)] for name in names]

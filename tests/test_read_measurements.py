@@ -1,0 +1,251 @@
+import io
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxuq as uq
+
+OUTSIDE = Path(__file__).resolve().parents[2] / "shared" / "data" / "outside"
+CLEAN = "time,conc\n0.5,1.5\n0.5,2.5\n0.5,2\n2,1234.5\n2,1000\n2,1100\n"
+
+
+def read(text, **options):
+    return uq.read_measurements(io.StringIO(text), **options)
+
+
+def outside(name):
+    if not (OUTSIDE / name).exists():
+        pytest.skip(f"{name} is not distributed with the project")
+    return OUTSIDE / name
+
+
+@pytest.fixture(scope="module")
+def study():
+    """Two arms and two observables, read from the same 12 subjects at two times."""
+    rng = np.random.default_rng(0)
+    keys = [(dose, s, t) for dose in (1.0, 10.0) for s in range(12) for t in (0.1, 2.0)]
+    frame = pd.DataFrame(keys, columns=["Dose", "Subject", "Time (h)"])
+    size = np.repeat(rng.lognormal(0, 0.3, 24), 2) * frame["Dose"]
+    frame["parent"] = size * np.exp(-frame["Time (h)"]) * rng.lognormal(0, 0.05, 48)
+    frame["metabolite"] = size * frame["Time (h)"] * rng.lognormal(0, 0.05, 48)
+    return frame
+
+
+def labelled(dose, ts=(2.0, 1.0, 0.1), names=("metabolite", "parent")):
+    return uq.Labelled(lambda x: dose * x[0] * jnp.ones((len(ts), 2)), ts, names)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeffTime (h);CONC [nM]\r\n0,5;1,5\r\n0,5;2,5\r\n0,5;2\r\n2;1.234,5\r\n2;1000\r\n2;1100",
+        "Study 7: time and dose,\n\n" + CLEAN.replace("\n", ",\n,,\n"),
+        CLEAN.replace(",", "\t").replace("1234.5", "1,234.5"),
+        CLEAN.replace(",", "   "),
+        CLEAN.replace(",", " , ").replace("1234.5", "1 234.5") + "time , conc\n",
+        ',conc,t\n1,1100,2\n2,"1,234.5",2.0\n3,1e3,2\n4,2,.5\n5,1.5,0.50\n6,+2.5,0.5\n',
+    ],
+)
+def test_files_as_people_save_them(text, tmp_path):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    summary = uq.read_measurements(tmp_path / "a.csv")
+    assert [row.time for row in summary.rows] == [0.5, 2]
+    np.testing.assert_allclose(summary.mean, [2, 1111.5])
+    np.testing.assert_allclose(summary.sd, [0.5, np.std([1234.5, 1000, 1100], ddof=1)])
+
+
+def test_every_form_of_one_study_gives_the_same_summary(study):
+    keys = ["Dose", "Time (h)"]
+    long = study.melt([*keys, "Subject"], var_name="analyte").sample(frac=1, random_state=0)
+    published = long.groupby([*keys, "analyte"])["value"].agg(["mean", "std", "count"])
+    with_sem = long.groupby([*keys, "analyte"])["value"].agg(["mean", "sem"])
+    side_by_side = study.drop(columns="Subject").groupby(keys).agg(["mean", "std", "count"])
+    model = uq.Arms({10: labelled(10), "1": labelled(1)})
+    position = [10, 11, 6, 7, 4, 5, 0, 1]
+    for table, options in [
+        (study, {}),
+        (long, {}),
+        (published, {}),
+        (with_sem, {"n": 12}),
+        (side_by_side, {}),
+    ]:
+        summary = uq.read_measurements(table, **options).aligned(model, 12)
+        order = np.argsort(summary.readout[:8])[np.argsort(np.argsort(position))]
+        assert summary.readout[order].tolist() == position
+        np.testing.assert_allclose(summary.mean[order], published["mean"])
+        np.testing.assert_allclose(summary.sd[order], published["std"])
+        assert (summary.n == 12).all()
+        np.testing.assert_allclose(summary.features(np.arange(12)[None])[0, order], position)
+    assert model(jnp.ones(1)).tolist() == [10] * 6 + [1] * 6
+
+
+def test_matching_traces_and_survives_float32(study, float32):
+    summary = uq.read_measurements(study, where={"dose": 10})
+    expected = [5, 4, 1, 0] * 2
+    assert summary.aligned(labelled(1), 6).readout.tolist() == expected
+    traced = jax.jit(lambda s, ts: s.aligned(labelled(1, ts), 6).readout)
+    assert traced(summary, jnp.array([2, 1, 0.1])).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "q", "message"),
+    [
+        (uq.Arms({1: labelled(1)}), 6, r"row 24 \(parent at t = 0.1 in 10\) is in none"),
+        (labelled(1), 6, "row 24 .* second arm"),
+        (uq.Arms({1: labelled(1, [0.1, 2.01]), 10: labelled(1)}), 10, "row 1 .* nearest is 2.01"),
+        (uq.Arms({1: labelled(1, names="ab"), 10: labelled(1)}), 9, "row 0 .* observables"),
+        (uq.Labelled(None, [0.1, 2]), 8, "8 outputs"),
+        (jnp.exp, 8, "by time and name"),
+        (None, 8, "by_position"),
+    ],
+)
+def test_a_mismatch_names_the_row(study, model, q, message):
+    with pytest.raises(ValueError, match=message):
+        uq.read_measurements(study).aligned(model, q)
+
+
+def test_rounded_times_and_a_lone_observable_match():
+    summary = read(CLEAN.replace("0.5,", "0.333,"))
+    assert summary.aligned(uq.Labelled(None, [0, 1 / 3, 2], "central"), 3).readout[:2].tolist() == [
+        1,
+        2,
+    ]
+    assert summary.by_position().aligned(None, 2).readout[:2].tolist() == [0, 1]
+
+
+def test_missing_cells_and_groups_of_one_are_reported():
+    with pytest.warns(UserWarning, match="2 missing values: line 8, line 9"):
+        summary = read(CLEAN + "2,NA\n3,\n4,700\n")
+    assert summary.n.tolist() == [3, 3, 1]
+    assert len(summary.labels) == 5
+    assert "line 8" in str(summary)
+    no_spread = read("t,mean,sd,n\n1,4,1,9\n2,8,,9\n3,2,.5,9\n4,12,3,9\n5,6,1.5,9\n6,1,.25,9")
+    assert "variance of value at t = 2" not in no_spread.labels
+    assert no_spread.sigma[1] == pytest.approx(2 / 3, rel=0.25)
+
+
+def test_spellings_of_a_label_are_one_group_but_formulae_differ():
+    rows = ["Low,CO,1", "low.,CO,2", "ｌｏｗ,CO,3", "low,Co,4", "low,Co,6"]
+    summary = read("\n".join(["arm,species,y", *rows]))
+    assert summary.names == ("CO in low", "Co in low")
+    assert summary.mean.tolist() == [2, 5]
+
+
+def test_a_column_of_remarks_is_not_an_observable():
+    summary = read("t,a,b,remarks\n1,1,4,\n1,2,6,checked\n1,3,5,\n")
+    assert summary.mean.tolist() == [2, 5]
+    assert "remarks" in summary.notes[0]
+
+
+def test_one_column_for_each_animal():
+    summary = read("day,a,b,c\n1,1,2,3\n2,4,6,8\n", value={"size": ["a", "b", "c"]})
+    assert summary.names == ("size at t = 1", "size at t = 2")
+    np.testing.assert_allclose(summary.target, [2, 6, 1, 4])
+
+
+@pytest.mark.parametrize("noise", [0.0, 0.3])
+def test_limits_of_the_assay_bias_nothing(noise):
+    rng = np.random.default_rng(1)
+    y = rng.lognormal(0, 0.7, 20_000) + noise * rng.normal(size=20_000)
+    cells = np.where(
+        y < 0.8, np.where(y < 0.5, "BLQ", "< 0.8"), np.where(y > 2, ">2", y.astype(str))
+    )
+    summary = uq.read_measurements(
+        {"value": cells}, noise=noise, lower_limit=0.5, quantiles=[0.1, 0.6, 0.99], above=1
+    )
+    columns = summary.by_position().features(rng.lognormal(0, 0.7, 400_000))
+    assert np.abs((columns.mean(0) - summary.target) / summary.sigma).max() < 3
+    assert abs(summary.mean[0] - y.mean()) > 20 * summary.sigma[0]
+
+
+def test_errors_and_replicates_follow_repeated_studies(key):
+    """400 small studies of skewed, correlated readings, as the 400 times of one table."""
+    rng = np.random.default_rng(2)
+
+    def draw(n):
+        return np.exp(rng.multivariate_normal([0, 1], [[0.16, 0.1], [0.1, 0.16]], n))
+
+    a, b = draw(400 * 60).T
+    table = {"t": np.repeat(np.arange(400), 60), "a": a, "b": b}
+    summary = uq.read_measurements(table, correlations=True, above=1.5)
+    target, sigma = np.asarray(summary.target), np.asarray(summary.sigma)
+    kinds = [slice(0, 800, 2), slice(800, 1600, 2), slice(1600, 2400, 2), slice(2400, None)]
+    for kind in kinds:
+        assert sigma[kind].mean() == pytest.approx(target[kind].std(), rel=0.15)
+    moves = (summary.resampled(key).target - target) / sigma
+    together = np.corrcoef(moves[0:800:2], moves[1:800:2])[0, 1]
+    assert together == pytest.approx(np.corrcoef(a, b)[0, 1], abs=0.1)
+
+
+def test_replicates_set_the_error_bars_when_n_is_huge():
+    rng = np.random.default_rng(3)
+    t = np.repeat(np.arange(1.0, 41), 3)
+    table = {"t": t, "batch": [1, 2, 3] * 40, "mean": t * rng.normal(1, 0.06, 120), "sd": t / 2}
+    summary = uq.read_measurements(table, n=1e5)
+    assert np.mean(summary.sigma[:40] / summary.mean) == pytest.approx(0.06 / 3**0.5, rel=0.15)
+    np.testing.assert_allclose(summary.sd, t[::3] / 2)
+
+
+def test_single_cells():
+    path = outside("internalisation_cells_500.csv")
+    summary = uq.read_measurements(path, value="cy5", arm="quenched", where={"temp_C": 37})
+    cells = pd.read_csv(path).query("temp_C == 37")
+    keys = ["quenched", "time_min"]
+    np.testing.assert_allclose(summary.mean, cells.groupby(keys)["cy5"].mean())
+    within = cells.groupby([*keys, "repeat"])["cy5"].var().groupby(keys).mean()
+    np.testing.assert_allclose(summary.sd**2, within)
+    assert np.median(summary.sigma[:14] / (summary.sd / np.sqrt(summary.n))) > 1.5
+    with pytest.raises(ValueError, match="'temp_C' splits"):
+        uq.read_measurements(path, value="cy5", arm="quenched")
+
+
+def test_spheroids():
+    path, arms = outside("spheroids_confocal.csv"), ["CellLine", "InitialCondition"]
+    summary = uq.read_measurements(path, arm=arms)
+    groups = pd.read_csv(path).groupby([*arms, "Day"])
+    expected = groups.mean().stack()
+    means = {
+        (r.arm, r.time, r.name): m for r, m in zip(summary.rows, summary.mean.tolist(), strict=True)
+    }
+    assert len(means) == len(expected)
+    for (line, size, day, name), mean in expected.items():
+        assert means[f"{line}, {size}", day, name] == pytest.approx(mean)
+    assert summary.n.sum() == 3 * 994
+    assert (summary.sd == 0).any() and (summary.sigma > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("", {}, "no header"),
+        ("time,conc\n", {}, "empty"),
+        (CLEAN + "2,high\n", {}, "line 8 has 'high' under 'conc'"),
+        (CLEAN + "2,inf\n", {}, "line 8 has 'inf'"),
+        (CLEAN + ",3\n", {}, "line 8 .* needs its time"),
+        (CLEAN + "2,1,5\n", {}, "line 8 has a cell with no heading"),
+        (CLEAN + "2,BLQ\n", {}, "line 8 .* `lower_limit`"),
+        ('t,y\n1,"1,234"\n1,999\n', {}, "line 2 .* `decimal"),
+        ("t;y\n1;1.234\n1;999\n", {}, "line 2 .* `decimal"),
+        ("t;y\n1;1,5\n1;2.5\n", {}, "line 3 .* decimal comma"),
+        ("t,y,y\n1,1,2\n", {}, "two columns named 'y'"),
+        ("t,y,sex\n1,1,f\n1,2,m\n1,3,f\n1,4,m\n", {}, "'sex' splits"),
+        ("t,id,y\n1,1,1\n1,1,2\n", {}, "line 3 repeats line 2"),
+        ("t,mean,sd,n\n1,1,1,3\n1,2,1,3\n", {}, "line 3 repeats line 2"),
+        ("t,mean,sd\n1,1,1\n", {}, "`n`"),
+        ("t,mean,sd,n\n1,1,-1,3\n", {}, "line 2 has '-1' under 'sd'"),
+        ("t,mean,sd,n\n1,1,1,\n", {}, "line 2 .* count"),
+        ("t,y,sd,n\n1,1,1,3\n", {}, "Pass `mean`"),
+        (CLEAN, {"value": "c"}, "`value` names 'c'"),
+        (CLEAN, {"where": {"time": 3}}, "`where` asks for '3'"),
+        (CLEAN, {"noise": {"c": 1}}, "`noise`"),
+        (CLEAN, {"correlations": True}, "`correlations` needs"),
+    ],
+)
+def test_bad_tables_get_a_message_that_names_the_cause(text, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(text, **options)
