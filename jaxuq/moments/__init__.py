@@ -1,3 +1,34 @@
 """Fitting a density to measured averages."""
 
-__all__ = []
+from jaxuq.moments.choose import TargetESS
+from jaxuq.moments.constraints import Bounds, Constraint, Within
+from jaxuq.moments.fit import FitError, InfeasibleError, fit_moments, moment_cost
+from jaxuq.moments.losses import L1, Huber, Interval, Loss, Quadratic
+from jaxuq.moments.optimisers import nesterov, newton, sgd
+from jaxuq.moments.path import lam_path
+from jaxuq.moments.result import MomentFit
+from jaxuq.moments.solve import Status
+from jaxuq.moments.target import Covariance
+
+__all__ = [
+    "L1",
+    "Bounds",
+    "Constraint",
+    "Covariance",
+    "FitError",
+    "Huber",
+    "InfeasibleError",
+    "Interval",
+    "Loss",
+    "MomentFit",
+    "Quadratic",
+    "Status",
+    "TargetESS",
+    "Within",
+    "fit_moments",
+    "lam_path",
+    "moment_cost",
+    "nesterov",
+    "newton",
+    "sgd",
+]

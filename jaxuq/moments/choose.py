@@ -1,0 +1,157 @@
+"""Choose λ from the data, on a path of warm-started solves."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Float
+
+from jaxuq import _weighted
+from jaxuq._checks import as_scalar, require
+from jaxuq._jax import matmul
+from jaxuq.moments.problem import Problem, Scalar
+from jaxuq.moments.solve import Solution, Solver, Status
+
+Weights = Float[Array, " n"]
+_DECADE = 2.302585092994046
+_MAX_SOLVES = 60
+
+
+class Discrepancy(eqx.Module):
+    """The largest λ at which χ² is at most the number m of averages.
+
+    When the least χ² of any density is near m or above it, the aim is a little above that least.
+    """
+
+    def excess(self, problem: Problem, weights: Weights, best: Weights) -> Scalar:
+        """Rises with λ, and is zero at the λ wanted. `best` are the weights of least misfit."""
+        m, least = problem.terms.m, chi_squared(problem, best)
+        aim = jnp.maximum(m, least + _margin(m) * jnp.maximum(1, least / m))
+        return jnp.log(chi_squared(problem, weights) / aim + 1e-30)
+
+    def reached(self, problem: Problem, weights: Weights) -> Bool[Array, ""]:
+        """Whether the λ wanted is certainly no lower than that of these weights."""
+        return chi_squared(problem, weights) <= problem.terms.m - _margin(problem.terms.m)
+
+
+class TargetESS(eqx.Module):
+    """As `lam`, chooses the λ at which the effective sample size falls to `ess`."""
+
+    ess: Scalar
+
+    def __init__(self, ess: Any) -> None:
+        ess = as_scalar(ess, "ess")
+        self.ess = require(ess >= 1, "`ess` must be at least 1.", ess)
+
+    def excess(self, problem: Problem, weights: Weights, best: Weights) -> Scalar:
+        return jnp.log(_weighted.ess(weights) / self.ess).astype(weights.dtype)
+
+    def reached(self, problem: Problem, weights: Weights) -> Bool[Array, ""]:
+        return _weighted.ess(weights) <= self.ess
+
+
+Rule = Discrepancy | TargetESS
+
+
+class Choice(NamedTuple):
+    lam: Scalar
+    solution: Solution
+    best: Weights
+    """The weights of the least misfit that the search met."""
+    binding: Bool[Array, ""]
+    """Whether the rule's equation holds. It does not when the prior, or any λ, will do."""
+
+
+def chi_squared(problem: Problem, weights: Weights) -> Scalar:
+    return 2 * problem.loss(matmul(weights, problem.z))
+
+
+def lam_near_prior(problem: Problem) -> Scalar:
+    """A λ that moves the density only a little from the prior."""
+    m = problem.terms.m
+    unit = problem.scale[:m].max()
+    return 3 * unit * (jnp.linalg.norm(problem.offset[:m]) + unit)
+
+
+def _margin(m: int) -> float:
+    """Half a standard deviation of χ²."""
+    return (m / 2) ** 0.5
+
+
+def choose_lam(solver: Solver, rule: Rule) -> Choice:
+    problem = solver.problem
+    m, top = problem.terms.m, jnp.log(lam_near_prior(problem)) + _DECADE
+
+    def weights_of(solution: Solution) -> Weights:
+        return problem.node_weights(solution.scores)
+
+    def descend(state: _Descent) -> _Descent:
+        log_lam = state.log_lam - _DECADE
+        solution = solver(jnp.exp(log_lam), state.solution)
+        weights = weights_of(solution)
+        room = 2 * jnp.exp(log_lam) * solver.room_to_improve(solution)
+        at_least = room <= 1e-3 * jnp.maximum(chi_squared(problem, weights), m)
+        if isinstance(rule, TargetESS):
+            at_least = room <= 1e-6 * chi_squared(problem, weights)
+        done = rule.reached(problem, weights) | at_least | (state.solves >= _MAX_SOLVES)
+        new = _Descent(log_lam, solution, done, state.solves + 1)
+        # Running out of digits is no failure while an earlier point of the path stands.
+        keep_last = (solution.status == Status.IMPRECISE) & (state.solves > 0)
+        new = new._replace(done=done | (solution.status != Status.CONVERGED))
+        return optax.tree.where(keep_last, state._replace(done=jnp.bool_(True)), new)  # pyright: ignore
+
+    start = _Descent(top, solver.cold_start(jnp.exp(top)), jnp.bool_(False), jnp.int32(0))
+    log_lam, solution, *_ = jax.lax.while_loop(lambda s: ~s.done, descend, start)
+    best = weights_of(solution)
+    lowest = rule.excess(problem, best, best)
+    tolerance = jnp.finfo(lowest.dtype).eps ** 0.5
+    # A constraint moves the density even at λ = ∞, so the search has to find that case itself.
+    prior_will_do = rule.excess(problem, problem.weights, best) <= 0
+    prior_will_do &= problem.terms.constraint is None
+    ceiling = top - jnp.log(tolerance)
+
+    def narrow(state: _Root) -> _Root:
+        (low, below), (high, above) = state.low, state.high
+        secant = low - below * (high - low) / (above - below)
+        log_lam = jnp.where(jnp.isfinite(high), secant, low + _DECADE)
+        log_lam = jnp.where(prior_will_do | (log_lam > ceiling), jnp.inf, log_lam)
+        solution = solver(jnp.exp(log_lam), state.solution)
+        excess = rule.excess(problem, weights_of(solution), best)
+        # The Illinois rule: halve the end that stays, or the secant may never move it.
+        halve = jnp.where(excess * state.excess > 0, 0.5, 1).astype(excess.dtype)
+        point = jnp.stack([log_lam, excess])
+        low = jnp.where(excess < 0, point, jnp.stack([low, below * halve]))
+        high = jnp.where(excess < 0, jnp.stack([high, above * halve]), point)
+        return _Root(log_lam, solution, excess, low, high, state.solves + 1)
+
+    def unfinished(state: _Root) -> Array:
+        open_bracket = (jnp.abs(state.excess) > tolerance) & (
+            state.high[0] - state.low[0] > tolerance
+        )
+        sound = (state.solution.status == Status.CONVERGED) & (state.solves < _MAX_SOLVES)
+        wanted = ((lowest < 0) & open_bracket) | prior_will_do
+        return wanted & sound & jnp.isfinite(state.log_lam)
+
+    low, high = jnp.stack([log_lam, lowest]), jnp.full(2, jnp.inf, lowest.dtype)
+    root = _Root(log_lam, solution, lowest, low, high, jnp.int32(0))
+    root = jax.lax.while_loop(unfinished, narrow, root)
+    binding = (lowest < 0) & jnp.isfinite(root.log_lam)
+    return Choice(jnp.exp(root.log_lam), root.solution, best, binding)
+
+
+class _Descent(NamedTuple):
+    log_lam: Scalar
+    solution: Solution
+    done: Array
+    solves: Array
+
+
+class _Root(NamedTuple):
+    log_lam: Scalar
+    solution: Solution
+    excess: Scalar
+    low: Float[Array, "2"]
+    high: Float[Array, "2"]
+    solves: Array

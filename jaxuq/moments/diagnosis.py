@@ -1,0 +1,100 @@
+"""Say in words how a fit went."""
+
+import numpy as np
+
+from jaxuq._report import Report, Table, describe_inputs, few_nodes
+from jaxuq.distribution import Distribution
+from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.moments.choose import Discrepancy, Rule
+from jaxuq.moments.kernel import Outcome
+from jaxuq.moments.problem import Terms
+from jaxuq.moments.solve import Status
+
+_MOST_NAMED = 5
+_MOST_ROWS = 40
+_REFINE = "Use more nodes, or pass `throw=False` and give the fit to `refine`."
+
+
+def failure(terms: Terms, outcome: Outcome) -> str:
+    """Why the status is not CONVERGED, and what to try."""
+    status, labels = Status(int(outcome.status)), terms.target.labels
+    residuals, violation = np.asarray(outcome.residuals), np.asarray(outcome.violation)
+    if status == Status.INFEASIBLE:
+        errors = np.asarray(terms.target.standard_errors)
+        measured = np.where(violation[: terms.m] != 0, residuals * errors, 0)
+        misses = np.concatenate([measured, violation[terms.m :]])
+        outputs = (f"constrained output {index}" for index in range(misses.size - terms.m))
+        aim = "the exact target" if terms.constraint is None else "the constraint with this target"
+        return (
+            f"No density on these nodes reaches {aim}. The least misfit possible is "
+            f"{np.linalg.norm(misses):.4g}, with {_worst((*labels, *outputs), misses, '')}. "
+            "Widen the prior, use more nodes, or allow a misfit with `lam` > 0 or `sigma`."
+        )
+    if status == Status.INCONSISTENT:
+        return (
+            f"No density on these nodes fits within the error bars: the least χ² is "
+            f"{float(outcome.least_chi2):.4g} for {terms.m} averages, with "
+            f"{_worst(labels, residuals, ' standard errors')}. Check the model, the prior's range "
+            f"and the error bars. A narrow population may just lack nodes. {_REFINE}"
+        )
+    if status == Status.COLLAPSED:
+        ess = 1 / np.sum(np.asarray(outcome.weights) ** 2)
+        return f"Fitting within the error bars leaves {ess:.1f} effective nodes. {_REFINE}"
+    if status == Status.MAX_STEPS:
+        return (
+            f"The fit did not converge in {int(outcome.steps)} steps; the duality gap is "
+            f"{float(outcome.gap):.3g}. Raise `max_steps` or `lam`, or use `solver=newton()`."
+        )
+    if status == Status.IMPRECISE:
+        dtype = outcome.weights.dtype
+        x64 = 'Turn on x64 with `jax.config.update("jax_enable_x64", True)`. ' * (
+            dtype.itemsize < 8
+        )
+        return (
+            f"The fit did not converge: {dtype} has too few digits for it. {x64}A larger `lam` "
+            "or a narrower prior needs fewer."
+        )
+    return "`y` must be finite, and `lam` must not be negative or NaN."
+
+
+def _worst(labels: tuple[str, ...], misses: np.ndarray, unit: str) -> str:
+    order = np.argsort(-np.abs(misses))
+    large = order[np.abs(misses[order]) >= 0.2 * np.abs(misses).max()]
+    named = ", ".join(f"{labels[i]} off by {misses[i]:+.3g}{unit}" for i in large[:_MOST_NAMED])
+    return named + f" and {len(large) - _MOST_NAMED} more" * (len(large) > _MOST_NAMED)
+
+
+def doubts(
+    ensemble: Ensemble, terms: Terms, rule: Rule | None, outcome: Outcome
+) -> tuple[str, ...]:
+    found = [] if outcome.status == Status.CONVERGED else [failure(terms, outcome)]
+    if rule is not None and np.isinf(outcome.lam) and terms.constraint is None:
+        reason = (
+            "fits within the error bars" if isinstance(rule, Discrepancy) else "has no more nodes"
+        )
+        found.append(f"The prior already {reason}, so it is the answer, with λ = ∞.")
+    return (*found, *few_nodes(ensemble, outcome.weights))
+
+
+def describe(fit: Distribution, terms: Terms, rule: Rule | None, outcome: Outcome) -> Report:
+    target, residuals = terms.target, np.asarray(outcome.residuals)
+    measured, errors = np.asarray(target.y), np.asarray(target.standard_errors)
+    shown = np.sort(np.argsort(-np.abs(residuals), kind="stable")[:_MOST_ROWS])
+    labels, fitted = target.labels, measured + residuals * errors
+    rows = [
+        (labels[i], f"{measured[i]:.4g}", f"{fitted[i]:.4g}", f"{residuals[i]:+.3g}") for i in shown
+    ]
+    last = "residual" if target.sigma is None else "residual / s.e."
+    first = "average" if len(shown) == terms.m else f"average (worst {len(shown)} of {terms.m})"
+    misfit = f"misfit {np.linalg.norm(residuals):.4g}"
+    if target.sigma is not None:
+        misfit = f"χ² = {float(outcome.chi2):.4g}"
+    chosen = " (chosen from the data)" * (rule is not None)
+    headline = (
+        f"Moment fit to {terms.m} averages: {Status(int(outcome.status)).name.lower()}, "
+        f"λ = {float(outcome.lam):.3g}{chosen}, {misfit}, "
+        f"effective sample size {float(fit.ess):,.0f} of {len(outcome.weights):,}"
+    )
+    inputs, notes = describe_inputs(fit.ensemble, outcome.weights)
+    tables = (inputs, Table((first, "measured", "fitted", last), rows))
+    return Report(headline, tables, (*doubts(fit.ensemble, terms, rule, outcome), *notes))

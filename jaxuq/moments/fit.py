@@ -1,0 +1,145 @@
+"""Fit a density to measured averages."""
+
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from jaxuq._checks import as_scalar, is_traced, require
+from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.moments.arguments import as_nodes, as_settings, as_terms
+from jaxuq.moments.choose import Discrepancy, Rule
+from jaxuq.moments.constraints import Constraint
+from jaxuq.moments.diagnosis import failure
+from jaxuq.moments.kernel import fit_kernel
+from jaxuq.moments.losses import Loss
+from jaxuq.moments.path import cross_validate
+from jaxuq.moments.problem import Scalar, Terms
+from jaxuq.moments.result import MomentFit
+from jaxuq.moments.solve import Settings, Status
+
+
+class FitError(RuntimeError):
+    """A fit did not converge. `fit` is the result that `throw=False` would have returned."""
+
+    def __init__(self, message: str, fit: MomentFit | None = None) -> None:
+        super().__init__(message)
+        self.fit = fit
+
+
+class InfeasibleError(FitError, ValueError):
+    """No density meets the target, the constraint or the error bars. `fit` comes nearest."""
+
+
+def fit_moments(
+    ensemble: Ensemble,
+    y: Any,
+    *,
+    sigma: Any = None,
+    lam: Any = None,
+    solver: optax.GradientTransformation | None = None,
+    throw: bool = True,
+    A: Any = None,
+    loss: Loss | None = None,
+    constraint: Constraint | None = None,
+    regulariser: Literal["l2", "entropy"] = "l2",
+    start: MomentFit | None = None,
+    max_steps: int | None = None,
+) -> MomentFit:
+    """Find the density ρ, relative to the prior, that is flattest for its misfit.
+
+    It minimises ½ E[ρ²] + loss((A E[ρ u] - y) / sigma) / lam, with expectations under the prior
+    (Villalón, Yang and Sing Long 2024). It works under `jit`, `vmap`, `grad` and `jacfwd`.
+
+    Args:
+        ensemble: nodes of the prior, with the model's outputs u.
+        y: the measured mean of each readout, a `Summary` or a `Covariance`.
+        sigma: error bars on `y`: a scalar, a vector of standard errors or a covariance matrix.
+        lam: how much misfit to trade for flatness; 0 matches `y` exactly. The default needs error
+            bars, and is the largest value that fits within them. `TargetESS(n)` and `"cv"` choose
+            it by effective sample size and by cross-validation.
+        solver: `newton()`, the default, `nesterov()`, `sgd()` or any Optax optimiser.
+        throw: whether a failure raises an error. Otherwise read the result's `status`.
+        A: a matrix that maps the outputs to what was measured.
+        loss: `Quadratic()`, the default, `Huber()`, `L1()`, `Interval()` or your own `Loss`.
+        constraint: a set, such as `Bounds` or `Within`, that must hold the outputs' means.
+        regulariser: `"entropy"` puts E[ρ log ρ] for ½ E[ρ²], so that the density is positive.
+        start: an earlier fit of the same averages, on any nodes, to start from.
+        max_steps: the optimiser's limit for each λ: 1,000 for Newton, and 20,000 for the others.
+    """
+    terms = as_terms(ensemble, y, sigma, A, loss, constraint, regulariser)
+    settings = as_settings(solver, max_steps)
+    if isinstance(lam, str):
+        if lam != "cv":
+            raise ValueError(f'`lam` must be a number, a TargetESS or "cv", but is {lam!r}.')
+        lam = cross_validate(as_nodes(ensemble), terms, settings)
+    fit = solve_terms(ensemble, terms, _as_lam(lam, terms), settings, start)
+    return checked(fit) if throw else fit
+
+
+def moment_cost(
+    ensemble: Ensemble, means: Any, *, regulariser: Literal["l2", "entropy"] = "l2"
+) -> Float[Array, ""]:
+    """R_U(means): the least ½ E[ρ²] among the densities with these output means.
+
+    It is convex in `means`, and infinite where no density has them. `jax.grad` gives its gradient.
+    """
+    fit = fit_moments(ensemble, means, lam=0, regulariser=regulariser, throw=False)
+    reachable = fit.status != Status.INFEASIBLE
+    return jnp.where(reachable, checked(fit, unless=~reachable).objective, jnp.inf)
+
+
+def solve_terms(
+    ensemble: Ensemble, terms: Terms, lam: Scalar | Rule, settings: Settings, start: Any = None
+) -> MomentFit:
+    """`fit_moments`, for arguments that are already checked."""
+    if start is not None:
+        if not isinstance(start, MomentFit) or _columns(start.ensemble, start.terms) != _columns(
+            ensemble, terms
+        ):
+            raise ValueError("`start` must be an earlier fit of the same averages and constraint.")
+        start = start.outcome.score
+    outcome = fit_kernel(as_nodes(ensemble), terms, lam, start, settings)
+    return MomentFit(ensemble, terms, lam if isinstance(lam, Rule) else None, outcome)
+
+
+def checked(fit: MomentFit, unless: Any = False) -> MomentFit:
+    """Raise if the fit failed."""
+    if is_traced(fit.status):
+        failed = ~fit.converged & ~jnp.asarray(unless)
+        messages = [f"The fit's status is {status.name}. {_ADVICE}" for status in Status]
+        outcome = eqx.branched_error_if(fit.outcome, failed, fit.status, messages)
+        return MomentFit(fit.ensemble, fit.terms, fit.rule, outcome)
+    status = int(fit.status)
+    if status == Status.CONVERGED or unless:
+        return fit
+    message = failure(*jax.lax.stop_gradient((fit.terms, fit.outcome)))
+    if status == Status.INVALID:
+        raise ValueError(message)
+    unreachable = status in (Status.INFEASIBLE, Status.INCONSISTENT)
+    raise (InfeasibleError if unreachable else FitError)(message, fit)
+
+
+_ADVICE = "Call `fit_moments` outside `jit` and `vmap` for the cause, or pass `throw=False`."
+
+
+def _columns(ensemble: Ensemble, terms: Terms) -> tuple[int, int]:
+    return terms.m, 0 if terms.constraint is None else ensemble.u.shape[1]
+
+
+def _as_lam(lam: Any, terms: Terms) -> Scalar | Rule:
+    if lam is None and terms.target.sigma is None:
+        raise ValueError(
+            "Give error bars as `sigma`, so that λ can be chosen from them, or give `lam`. "
+            "`lam=0` matches `y` exactly."
+        )
+    if lam is None or isinstance(lam, Rule):
+        return Discrepancy() if lam is None else lam
+    if not is_traced(lam) and isinstance(lam, int | float):
+        require(lam >= 0, f"`lam` must not be negative or NaN, but is {lam}.", lam)
+        return as_scalar(lam, "lam", finite=False)
+    lam = as_scalar(lam, "lam", finite=False)
+    return lam if is_traced(lam) else require(lam >= 0, "`lam` must not be negative or NaN.", lam)

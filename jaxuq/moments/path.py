@@ -1,0 +1,101 @@
+"""Fits along a path of λ, with cross-validation over the measured averages."""
+
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxuq import _weighted
+from jaxuq._checks import as_count, as_vector, require
+from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.moments.arguments import as_nodes, as_settings, as_terms
+from jaxuq.moments.choose import chi_squared, lam_near_prior
+from jaxuq.moments.constraints import Constraint
+from jaxuq.moments.kernel import Nodes
+from jaxuq.moments.losses import Loss
+from jaxuq.moments.problem import Problem, Scalar, Terms
+from jaxuq.moments.solve import Settings, Solution, Solver, Status
+from jaxuq.moments.whitening import whiten
+
+_FOLDS = 5
+_DECADES = 9
+
+
+class LamPath(NamedTuple):
+    """Fits at each `lam`, largest first. `cv` is the χ² of averages left out of the fit."""
+
+    lam: Float[Array, " path"]
+    chi2: Float[Array, " path"]
+    ess: Float[Array, " path"]
+    cv: Float[Array, " path"]
+    converged: Bool[Array, " path"]
+
+
+def lam_path(
+    ensemble: Ensemble,
+    y: Any,
+    *,
+    sigma: Any = None,
+    lams: Any = None,
+    folds: int = _FOLDS,
+    A: Any = None,
+    loss: Loss | None = None,
+    constraint: Constraint | None = None,
+    regulariser: Literal["l2", "entropy"] = "l2",
+) -> LamPath:
+    """Fit at each of `lams`, starting each solve from the last. See `fit_moments` for the rest.
+
+    The default path falls nine decades from a λ that leaves the prior almost as it is. Average j
+    is left out in fold j mod `folds`.
+    """
+    terms = as_terms(ensemble, y, sigma, A, loss, constraint, regulariser)
+    if lams is not None:
+        lams = as_vector(lams, "lams")
+        lams = require(lams > 0, "`lams` must be positive.", lams)
+    folds = as_count(folds, "folds", minimum=2)
+    return _path(as_nodes(ensemble), terms, lams, folds, as_settings(None, None))
+
+
+def cross_validate(nodes: Nodes, terms: Terms, settings: Settings) -> Scalar:
+    """The largest λ of the default path that predicts within 1% of the best."""
+    if terms.m < 2:
+        raise ValueError('`lam="cv"` leaves averages out, so `y` needs at least two.')
+    path = _path(nodes, terms, None, _FOLDS, settings)
+    errors = jnp.where(path.converged, path.cv, jnp.inf)
+    return path.lam[jnp.argmax(errors <= 1.01 * errors.min())]
+
+
+@partial(jax.jit, static_argnames=("folds", "settings"))
+def _path(
+    nodes: Nodes, terms: Terms, lams: Array | None, folds: int, settings: Settings
+) -> LamPath:
+    nodes, terms, lams = jax.lax.stop_gradient((nodes, terms, lams))
+    full = Problem.build(terms, *nodes[:4], exact=jnp.bool_(False), model_error=nodes.model_error)
+    if lams is None:
+        lams = lam_near_prior(full) * jnp.logspace(0, -_DECADES, 3 * _DECADES + 1)
+    lams, columns = -jnp.sort(-lams).astype(full.z.dtype), jnp.arange(full.offset.size)
+
+    def without(fold: Array) -> tuple[Array, ...]:
+        left_out = (columns % folds == fold) & (columns < terms.m)
+        kept = [jnp.where(left_out, 0, part) for part in (full.z, full.offset, full.spread)]
+        problem = eqx.tree_at(lambda p: [p.z, p.offset, p.spread], full, kept)
+        solver = Solver(problem, whiten(problem), settings)
+
+        def solve(last: Solution, lam: Scalar) -> tuple[Solution, tuple[Array, ...]]:
+            solution = solver(lam, last)
+            weights, solved = (
+                problem.node_weights(solution.scores),
+                solution.status == Status.CONVERGED,
+            )
+            residuals = (full.offset + full.scale * full.means(solution.scores))[: terms.m]
+            missed = 2 * terms.loss(residuals).sum(where=left_out[: terms.m])
+            return solution, (chi_squared(full, weights), _weighted.ess(weights), missed, solved)
+
+        return jax.lax.scan(solve, solver.cold_start(lams[0]), lams)[1]
+
+    # Fold -1 leaves nothing out.
+    chi2, ess, missed, solved = jax.lax.map(without, jnp.arange(-1, min(folds, terms.m)))
+    return LamPath(lams, chi2[0], ess[0], missed.sum(0), solved.all(0))

@@ -1,0 +1,141 @@
+"""The discretised primal problem, in centred and scaled columns."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxuq._jax import matmul
+from jaxuq.moments.constraints import Constraint
+from jaxuq.moments.losses import Loss, Quadratic
+from jaxuq.moments.regularisers import Regulariser
+from jaxuq.moments.target import Target
+
+Scalar = Float[Array, ""]
+Vector = Float[Array, " k"]
+
+
+class Terms(eqx.Module):
+    """Everything that defines a fit, other than the nodes and λ.
+
+    Its k columns are the target's m, then the model's outputs if a constraint holds them.
+    """
+
+    target: Target
+    loss: Loss
+    constraint: Constraint | None
+    regulariser: Regulariser
+
+    @property
+    def m(self) -> int:
+        return self.target.y.shape[-1]
+
+    @property
+    def smooth(self) -> bool:
+        return self.constraint is None and type(self.loss) is Quadratic
+
+    def columns(self, x: Float[Array, "n d"], u: Float[Array, "n q"]) -> Float[Array, "n k"]:
+        measured = self.target.columns(x, u).astype(u.dtype)
+        return measured if self.constraint is None else jnp.hstack([measured, u])
+
+    def standardise(self, differences: Float[Array, "*n k"]) -> Float[Array, "*n k"]:
+        measured = self.target.standardise(differences[..., : self.m]).astype(differences.dtype)
+        return jnp.concatenate([measured, differences[..., self.m :]], -1)
+
+
+class Problem(eqx.Module):
+    """Minimise Σ weights · φ(ρ) + G(v) over densities ρ, where v is the mean of `z` under ρ.
+
+    G is the loss over λ, plus the constraint. It acts on `offset + scale * v`: the standardised
+    residuals, then the constrained means. `centre` and `scale` only change variables, so they
+    carry no derivative.
+    """
+
+    terms: Terms
+    z: Float[Array, "n k"]
+    weights: Float[Array, " n"]
+    centre: Vector
+    scale: Vector
+    offset: Vector
+    spread: Vector
+    """Each column's standard deviation under the prior."""
+    noise: Vector
+    """The uncertainty of each column's entries."""
+
+    @staticmethod
+    def build(
+        terms: Terms,
+        x: Float[Array, "n d"],
+        u: Float[Array, "n q"],
+        weights: Float[Array, " n"],
+        ok: Bool[Array, " n"],
+        *,
+        exact: Bool[Array, ""],
+        model_error: Scalar,
+    ) -> "Problem":
+        """An `exact` fit does not chase differences below the model's relative error."""
+        raw = terms.columns(jnp.where(ok[:, None], x, 0), u)
+        frozen_terms, frozen, mass = jax.lax.stop_gradient((terms, raw, weights))
+        # Starting from one row keeps a constant column exactly constant.
+        origin = frozen[jnp.argmax(mass)]
+        centre = origin + matmul(mass, frozen - origin)
+        z = jnp.where(ok[:, None], terms.standardise(raw - centre), 0)
+        spread = jnp.sqrt(matmul(mass, jax.lax.stop_gradient(z) ** 2))
+        size = matmul(jnp.abs(centre), jnp.abs(frozen_terms.standardise(jnp.eye(centre.size))))
+        scale = _scales(terms, spread, exact)
+        eps = jnp.finfo(z.dtype).eps
+        noise = eps * (size + 30 * spread) + jnp.where(exact, model_error, 0) * spread
+        y = terms.target.y.astype(z.dtype)
+        offset = terms.standardise(centre - jnp.pad(y, (0, centre.size - terms.m)))
+        noise = (noise / scale).astype(z.dtype)
+        return Problem(terms, z / scale, weights, centre, scale, offset, spread / scale, noise)
+
+    def means(self, scores: Float[Array, " n"]) -> Vector:
+        return matmul(self.node_weights(scores), self.z)
+
+    def node_weights(self, scores: Float[Array, " n"]) -> Float[Array, " n"]:
+        mass = self.weights * self.terms.regulariser.density(scores)
+        return mass / mass.sum()
+
+    def loss(self, means: Vector) -> Scalar:
+        return self.terms.loss((self.offset + self.scale * means)[: self.terms.m]).sum()
+
+    def prox(self, means: Vector, step: Vector, lam: Scalar) -> Vector:
+        """The prox of G. At λ = 0 the loss becomes the set on which it is zero."""
+        m, constraint = self.terms.m, self.terms.constraint
+        values = self.offset + self.scale * means
+        hard = jnp.sqrt(jnp.finfo(means.dtype).max)
+        loss_step = self.scale[:m] ** 2 * step[:m] / jnp.where(lam > 0, lam, 1)
+        moved = [self.terms.loss.prox(values[:m], jnp.where(lam > 0, loss_step, hard))]
+        if constraint is not None:
+            moved.append(constraint.project(values[m:]))
+        return (jnp.concatenate(moved).astype(means.dtype) - self.offset) / self.scale
+
+    def prox_step(self) -> Vector:
+        """Long enough for a few rounds of the prox to settle, short enough to keep digits."""
+        m, constraint = self.terms.m, self.terms.constraint
+        variance = jnp.where(self.spread > self.noise, self.spread, 1) ** 2
+        if constraint is not None and not constraint.separable:
+            variance = variance.at[m:].set(variance[m:].max())
+        return 30 * variance
+
+    def hard_columns(self, lam: Scalar) -> Bool[Array, " k"]:
+        """The columns that must be met exactly."""
+        return (jnp.arange(self.offset.size) >= self.terms.m) | (lam == 0)
+
+
+def _scales(terms: Terms, spread: Vector, exact: Bool[Array, ""]) -> Vector:
+    """One scale for the loss's columns, which keeps their relative weights, and one for a ball."""
+
+    def shared(block: Vector) -> Vector:
+        return jnp.full_like(block, jnp.where(block.max() > 0, block.max(), 1))
+
+    def at_most(block: Vector, times: Array | float) -> Vector:
+        return jnp.where(block > 0, jnp.minimum(shared(block), times * block), shared(block))
+
+    measured, held = spread[: terms.m], spread[terms.m :]
+    # The weights do not affect an exact match, so there a tiny column is lifted clear of rounding.
+    scales = [at_most(measured, jnp.where(exact, 1e3, jnp.inf))]
+    if terms.constraint is not None:
+        scales.append(at_most(held, 1 if terms.constraint.separable else jnp.inf))
+    return jnp.concatenate(scales).astype(spread.dtype)

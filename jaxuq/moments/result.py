@@ -1,0 +1,144 @@
+"""The result of fitting averages."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxuq._checks import is_traced
+from jaxuq._jax import matmul
+from jaxuq._report import Report
+from jaxuq.distribution import Distribution
+from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.ensemble.evaluate import evaluate
+from jaxuq.moments.choose import Rule
+from jaxuq.moments.diagnosis import describe, doubts
+from jaxuq.moments.kernel import Outcome
+from jaxuq.moments.problem import Scalar, Terms
+from jaxuq.moments.regularisers import Entropy
+from jaxuq.moments.solve import Status
+from jaxuq.priors.base import Rows
+
+
+class DualVariables(NamedTuple):
+    """The density relative to the prior is (eta + xi · v + omega · u)₊, or exp of that sum.
+
+    v is a node's measured columns, and u its outputs. `omega` is zero without a constraint.
+    """
+
+    eta: Scalar
+    xi: Float[Array, " m"]
+    omega: Float[Array, " q"]
+
+
+class MomentFit(Distribution):
+    """A density fitted to measured averages, with every method of `Distribution`."""
+
+    ensemble: Ensemble
+    terms: Terms
+    rule: Rule | None
+    outcome: Outcome
+
+    def __init__(
+        self, ensemble: Ensemble, terms: Terms, rule: Rule | None, outcome: Outcome
+    ) -> None:
+        self.ensemble, self.terms, self.rule, self.outcome = ensemble, terms, rule, outcome
+
+    @property
+    def weights(self) -> Float[Array, " n"]:
+        """The fitted probability of each node."""
+        return self.outcome.weights
+
+    @property
+    def predicted(self) -> Float[Array, " q"]:
+        """The fitted mean of each readout, after `A` if there is one."""
+        return self.outcome.predicted
+
+    @property
+    def residuals(self) -> Float[Array, " m"]:
+        """Each fitted average less the measured one, in standard errors if there are any."""
+        return self.outcome.residuals
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What each residual is."""
+        return self.terms.target.labels
+
+    @property
+    def chi2(self) -> Scalar:
+        """Twice the loss: for the quadratic loss, the sum of squared standardised residuals."""
+        return self.outcome.chi2
+
+    @property
+    def lam(self) -> Scalar:
+        """The λ given or chosen. It is infinite when the prior already fits."""
+        return self.outcome.lam
+
+    @property
+    def objective(self) -> Scalar:
+        """The regulariser plus the loss over λ."""
+        return self.outcome.objective
+
+    @property
+    def duality_gap(self) -> Scalar:
+        """The primal objective less the dual one, which is zero at the optimum."""
+        return self.outcome.gap
+
+    @property
+    def steps(self) -> Int[Array, ""]:
+        """How many steps the optimiser took."""
+        return self.outcome.steps
+
+    @property
+    def status(self) -> Int[Array, ""]:
+        """How the fit ended, as a value of `Status`."""
+        return self.outcome.status
+
+    @property
+    def converged(self) -> Bool[Array, ""]:
+        """Whether the status is `Status.CONVERGED`."""
+        return self.status == Status.CONVERGED
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """Each reason to distrust this fit, as a sentence. Eager only."""
+        return doubts(self.ensemble, self.terms, self.rule, self.outcome)
+
+    @property
+    def dual(self) -> DualVariables:
+        """The dual variables, in the units of the data."""
+        score, m = self.outcome.score, self.terms.m
+        raw = matmul(self.terms.standardise(jnp.eye(score.centre.size)), score.slopes + score.idle)
+        omega = jnp.zeros(self.ensemble.u.shape[1]) if self.terms.constraint is None else raw[m:]
+        return DualVariables(score.level - matmul(raw, score.centre), raw[:m], omega)
+
+    def ratio(self, x: Rows) -> Float[Array, " n"]:
+        scores, ok = self._scores(x)
+        return jnp.where(ok, self.terms.regulariser.density(scores), 0) / (1 - self.dropped_mass)
+
+    def _log_prob(self, x: Rows) -> Float[Array, " n"]:
+        if not isinstance(self.terms.regulariser, Entropy):
+            return super()._log_prob(x)
+        # The exponential of a score can underflow, and its logarithm must stay finite.
+        log_prior = self.prior._log_prob(x)
+        stand_in = self.ensemble.x[jnp.argmax(self.weights)]
+        scores, ok = self._scores(jnp.where(jnp.isfinite(log_prior)[:, None], x, stand_in))
+        return jnp.where(ok, log_prior + scores - jnp.log1p(-self.dropped_mass), -jnp.inf)
+
+    def _scores(self, x: Rows) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
+        if self.ensemble.model is None:
+            raise ValueError(
+                "Densities and fresh draws solve the model at new points. Pass `model=` to "
+                "`Ensemble` or `load`, or use `resample` to draw from the nodes."
+            )
+        u, ok = evaluate(self.ensemble.model, x)
+        return jnp.where(ok, self.outcome.score(self.terms, x, u), 0), ok
+
+    def _report(self) -> Report:
+        return describe(self, self.terms, self.rule, self.outcome)
+
+    def __str__(self) -> str:
+        return repr(self) if is_traced(self) or self.weights.ndim > 1 else self._report().text()
+
+    def _repr_html_(self) -> str | None:
+        return None if self.weights.ndim > 1 else self._report().html()

@@ -1,0 +1,85 @@
+"""A change of the dual variables that makes collinear columns uncorrelated."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxuq._jax import matmul
+from jaxuq.moments.problem import Problem
+
+Square = Float[Array, "k k"]
+
+
+class Basis(eqx.Module):
+    """The columns' multipliers are `live @ variables`, and `z @ live` has unit variance.
+
+    A column that the others determine has no variable. Its slot in `null` holds instead the
+    combination of columns that is zero at every node. `inverse` maps multipliers to variables.
+    """
+
+    live: Square
+    null: Square
+    inverse: Square
+    is_live: Bool[Array, " k"]
+
+    def null_part(self, vectors: Float[Array, "k ..."]) -> Float[Array, "k ..."]:
+        """The orthogonal projection on the combinations that no density can move."""
+        gram = matmul(self.null.T, self.null) + jnp.diag(self.is_live.astype(self.null.dtype))
+        return matmul(self.null, jnp.linalg.solve(gram, matmul(self.null.T, vectors)))
+
+
+def whiten(problem: Problem) -> Basis:
+    """Whiten a smooth problem. A prox would not survive that, so other problems are only scaled."""
+    z, weights, spread, noise = jax.lax.stop_gradient(
+        (problem.z, problem.weights, problem.spread, problem.noise)
+    )
+    # Squares of the basis must not overflow.
+    noise = jnp.maximum(noise, jnp.finfo(z.dtype).tiny ** 0.4)
+    unit = jnp.where(spread > noise, spread, 1)
+    if not problem.terms.smooth:
+        null = jnp.zeros((unit.size, unit.size), z.dtype)
+        return Basis(jnp.diag(1 / unit), null, jnp.diag(unit), jnp.ones(unit.size, bool))
+    basis = _orthogonalise(_root_of_gram(z * jnp.sqrt(weights)[:, None] / unit) * unit, noise)
+    # This leaves the scores as they are, and separates the loss's fixed part from the rest.
+    return eqx.tree_at(lambda b: b.live, basis, basis.live - basis.null_part(basis.live))
+
+
+def _root_of_gram(rows: Float[Array, "n k"]) -> Square:
+    """A matrix R with RᵀR = rowsᵀ rows, as accurate as QR's but made of matrix products.
+
+    One Gram matrix resolves half the digits. A second, of the rows whitened by the first, resolves
+    the rest.
+    """
+    values, vectors = jnp.linalg.eigh(matmul(rows.T, rows))
+    roots = jnp.sqrt(jnp.maximum(values, jnp.finfo(rows.dtype).eps * jnp.maximum(values[-1], 1)))
+    rough = matmul(rows, vectors / roots)
+    values, correction = jnp.linalg.eigh(matmul(rough.T, rough))
+    return matmul((correction * jnp.sqrt(jnp.maximum(values, 0))).T, (vectors * roots).T)
+
+
+def _orthogonalise(root: Square, noise: Float[Array, " k"]) -> Basis:
+    """Gram-Schmidt, largest column first, which keeps columns of any sizes accurate."""
+    k = len(root)
+
+    def eliminate(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        root, combinations, inverse, is_live = state
+        norms = jnp.linalg.norm(root, axis=0)
+        unsettled = ~is_live & (norms > jnp.linalg.norm(noise[:, None] * combinations, axis=0))
+        pivot = jnp.argmax(jnp.where(unsettled, norms, -1))
+        chosen = (jnp.arange(k) == pivot) & unsettled
+        norm = jnp.where(unsettled.any(), norms[pivot], 1)
+        direction, combination = root[:, pivot] / norm, combinations[:, pivot] / norm
+        overlaps = jnp.where(unsettled, matmul(direction, root), 0)
+        combinations = combinations - jnp.outer(combination, overlaps)
+        return (
+            root - jnp.outer(direction, overlaps),
+            jnp.where(chosen, combination[:, None], combinations),
+            jnp.where(chosen[:, None], overlaps, inverse),
+            is_live | chosen,
+        )
+
+    start = (root, jnp.eye(k, dtype=root.dtype), jnp.zeros_like(root), jnp.zeros(k, bool))
+    _, combinations, inverse, is_live = jax.lax.fori_loop(0, k, eliminate, start)
+    live, null = jnp.where(is_live, combinations, 0), jnp.where(is_live, 0, combinations)
+    return Basis(live, null, inverse, is_live)
