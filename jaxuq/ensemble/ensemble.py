@@ -1,15 +1,18 @@
 """Weighted inputs with their outputs."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxuq._checks import as_rows, as_scalar, as_vector, is_traced, require
+from jaxuq._checks import as_rows, as_vector, is_traced, require
 from jaxuq._jax import Packed, divide
+from jaxuq.models.status import X64_ADVICE
 from jaxuq.priors.base import Prior, default_names
 
 Model = Callable[[Float[Array, " d"]], Any]
@@ -21,6 +24,7 @@ class Ensemble(eqx.Module):
     `push_forward` makes one, and any outside simulator's arrays will do too. A node whose input
     or output is not finite has failed: `ok` is false, and its weight and its row of `u` are zero.
     `dropped_mass` is the share of the prior lost that way, and more than `max_dropped` is an error.
+    `backend` names what solved an `ODEModel`.
     """
 
     x: Float[Array, "n d"]
@@ -30,6 +34,7 @@ class Ensemble(eqx.Module):
     dropped_mass: Float[Array, ""]
     prior: Prior | None
     _model: Packed[Model | None]
+    backend: str | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -40,6 +45,7 @@ class Ensemble(eqx.Module):
         prior: Prior | None = None,
         model: Model | None = None,
         max_dropped: float = 0.05,
+        backend: str | None = None,
     ) -> None:
         x, u = as_rows(x, "x", finite=False), as_rows(u, "u", finite=False)
         if len(u) != len(x):
@@ -55,12 +61,16 @@ class Ensemble(eqx.Module):
         if model is not None and not callable(model):
             raise TypeError(f"`model` must be a function of x, but is {model!r}.")
         self.x, self.prior, self._model = x, prior, Packed(model)
+        self.backend, max_dropped = backend, as_share(max_dropped)
         self.u, weights, self.ok, self.dropped_mass = _drop_failures(x, u, weights)
-        share = "Too much" if is_traced(self.dropped_mass) else f"{float(self.dropped_mass):.1%}"
+        traced = is_traced(self.dropped_mass)
+        dropped = self.dropped_mass if traced else np.asarray(self.dropped_mass)
+        why = "There `x` or `u` is not finite."
+        if traced and backend is not None and u.dtype == np.float32:
+            why += f" {X64_ADVICE}"
         self.weights = require(
-            (self.dropped_mass <= as_scalar(max_dropped, "max_dropped")) & self.ok.any(),
-            f"{share} of the prior lies on nodes whose `x` or `u` is not finite. Dropping them "
-            f"changes the prior; raise `max_dropped` from {max_dropped} to accept that.",
+            (dropped <= max_dropped) & (dropped < 1),
+            too_many_dropped(None if traced else float(dropped), max_dropped, why),
             weights,
         )
 
@@ -73,6 +83,22 @@ class Ensemble(eqx.Module):
     def names(self) -> tuple[str, ...]:
         """The names of the inputs."""
         return default_names(self.x.shape[-1]) if self.prior is None else self.prior.names
+
+
+def as_share(max_dropped: Any) -> float:
+    if not isinstance(max_dropped, Real) or not 0 <= float(max_dropped) <= 1:
+        raise ValueError(f"`max_dropped` must be a number from 0 to 1, but is {max_dropped!r}.")
+    return float(max_dropped)
+
+
+def too_many_dropped(share: float | None, max_dropped: float, why: str) -> str:
+    if share == 1:
+        return f"The model failed on every node. {why}"
+    return (
+        f"The model failed on {'too much' if share is None else f'{share:.1%}'} of the prior. "
+        f"{why} Dropping those nodes changes the prior; raise `max_dropped` from {max_dropped:g} "
+        "to accept that."
+    )
 
 
 def _as_weights(weights: Any, n: int) -> Float[Array, " n"]:

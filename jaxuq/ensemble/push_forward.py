@@ -2,12 +2,14 @@
 
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxuq._checks import as_rows
-from jaxuq.ensemble.ensemble import Ensemble, Model
-from jaxuq.ensemble.evaluate import evaluate
+from jaxuq._checks import as_rows, is_traced
+from jaxuq.ensemble.ensemble import Ensemble, Model, as_share, too_many_dropped
+from jaxuq.ensemble.evaluate import Runs, run
+from jaxuq.models.ode import ODEModel
+from jaxuq.models.status import Status, explain
 from jaxuq.priors.base import Method, Prior
 
 
@@ -18,11 +20,42 @@ def push_forward(
     *,
     key: PRNGKeyArray | None = None,
     method: Method = "sobol",
+    max_dropped: float = 0.05,
+    progress: bool | None = None,
 ) -> Ensemble:
-    """Run `model` on `n` nodes of `prior`, or on an array of inputs given in its place."""
+    """Run `model` on `n` nodes of `prior`, or on an array of inputs given in its place.
+
+    `model` is any JAX function of one input vector. The nodes are scrambled Sobol points, or
+    independent draws if `method` is "monte_carlo". A node where the model fails gets weight zero,
+    and losing more than `max_dropped` of the prior that way is an error that says why.
+
+    Called eagerly, it uses every core, stops at Ctrl-C, and shows a bar on long runs unless
+    `progress` says otherwise. It also works under `jit`, `vmap`, `grad` and `jacfwd`.
+    """
+    if not callable(model):
+        raise TypeError(f"`model` must be a function of x, but is {model!r}.")
+    max_dropped = as_share(max_dropped)
     if isinstance(prior, Prior):
         x = prior.nodes(key, n, method=method)  # pyright: ignore[reportArgumentType]
-    else:
+    elif n is None:
         x, prior = as_rows(prior, "prior", finite=False), None
-    u, ok = evaluate(model, x)
-    return Ensemble(x, jnp.where(ok[:, None], u, jnp.nan), prior=prior, model=model)
+    else:
+        raise TypeError(
+            f"With `n`, `prior` must be a prior, such as a Box, but is a {type(prior).__name__}. "
+            "An array of inputs takes no `n`."
+        )
+    runs = run(model, x, progress)
+    _raise_if_many_failed(runs, max_dropped)
+    backend = "diffrax" if isinstance(model, ODEModel) else None
+    return Ensemble(
+        x, runs.u, prior=prior, model=runs.model, max_dropped=max_dropped, backend=backend
+    )
+
+
+def _raise_if_many_failed(runs: Runs, max_dropped: float) -> None:
+    if is_traced(runs.status):
+        return
+    status = np.asarray(runs.status)
+    share = np.count_nonzero(status != Status.OK) / status.size
+    if share > max_dropped or share == 1:
+        raise ValueError(too_many_dropped(share, max_dropped, explain(status, runs.u.dtype)))

@@ -1,3 +1,7 @@
 """Maps from inputs to readouts."""
 
-__all__ = []
+from jaxuq.models.events import Bolus, Infusion, Switch
+from jaxuq.models.ode import ODEModel
+from jaxuq.models.rodas5p import Rodas5P
+
+__all__ = ["Bolus", "Infusion", "ODEModel", "Rodas5P", "Switch"]

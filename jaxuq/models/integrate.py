@@ -1,0 +1,253 @@
+"""The adaptive loop for one sample, written so that `vmap` makes it fast."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jax.tree import map as each
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxuq.models.loops import run_reversibly, run_while, select
+from jaxuq.models.status import Status
+from jaxuq.models.steps import State, Trial, error_order, explicit_step, implicit_step, is_explicit
+from jaxuq.models.tolerances import Tolerances
+
+SAFETY, SHRINK, GROW = 0.9, 0.1, 10.0
+# A sample is stiff once h|λ| has passed the first for that many steps, with that many to go.
+STIFF_STEP, STIFF_COUNT, STIFF_STEPS_LEFT = 1.5, 12, 400
+# One array for each state puts the samples along SIMD lanes, but takes longer to compile.
+_MOST_STATES_TO_SPLIT = 0
+
+
+class Problem(eqx.Module):
+    """An initial value problem with every closed-over array made a leaf.
+
+    `setup(x)` gives the initial state and the schedule's jumps and inflows. `field` and `jacobian`
+    take `(regime, t, y, x)`.
+    """
+
+    setup: Callable[..., tuple[Array, Array | None, Array | None]]
+    field: Callable[..., Array]
+    jacobian: Callable[..., Array] | None
+    starts: Float[Array, " segments"]
+    stops: Float[Array, " segments"]
+    regimes: Int[Array, " segments"]
+    x: Float[Array, " d"]
+
+
+class Method(eqx.Module):
+    """A solver. One that `hands_over` stops at stiffness, and leaves its failures to the next."""
+
+    solver: Any
+    max_steps: int = eqx.field(static=True)
+    hands_over: bool = eqx.field(static=True, default=False)
+
+
+class _Progress(NamedTuple):
+    y: State
+    slope: State
+    peak: State
+    elapsed: Array
+    h: Array
+    steps: Array
+    stiff_steps: Array
+    status: Array
+
+
+def integrate(
+    problem: Problem,
+    method: Method,
+    tolerances: Tolerances,
+    wanted: Bool[Array, ""],
+    *,
+    reversible: bool = False,
+) -> tuple[Float[Array, "segments states"], Int[Array, ""]]:
+    """The state after each segment, and a `Status`. A sample that is not `wanted` takes no step."""
+    y0, jumps, inflows = problem.setup(problem.x)
+    split = is_explicit(method.solver) and y0.size <= _MOST_STATES_TO_SPLIT
+    to_state, to_vector = (tuple, jnp.stack) if split else (jnp.asarray, jnp.asarray)
+    sizes = jnp.abs(stop_gradient(y0))
+    tolerances = tolerances._replace(atol=to_state(jnp.broadcast_to(tolerances.atol, y0.shape)))
+    seed = sizes.min(where=sizes > 0, initial=jnp.inf)
+
+    def cross(progress: _Progress, row: tuple[Any, ...]) -> tuple[_Progress, Array]:
+        start, stop, regime, jump, inflow = row
+
+        def field(elapsed: Array, y: State) -> State:
+            slope = problem.field(regime, _inside(start, stop, elapsed), to_vector(y), problem.x)
+            return to_state(slope if inflow is None else slope + inflow)
+
+        def jacobian(elapsed: Array, y: Array) -> Array:
+            if problem.jacobian is None:
+                return jax.jacfwd(field, 1)(elapsed, y)
+            return problem.jacobian(regime, _inside(start, stop, elapsed), y, problem.x)
+
+        left = problem.stops[-1] - start
+        segment = _Segment(method, tolerances, field, jacobian, seed, stop - start, left)
+        progress = segment.cross(progress, reversible)
+        if jump is not None:
+            progress = progress._replace(y=each(jnp.add, progress.y, to_state(jump)))
+        return progress, to_vector(progress.y)
+
+    usable = wanted & jnp.isfinite(y0).all() & jnp.isfinite(problem.x).all()
+    status = jnp.where(usable, Status.OK, Status.BAD_INPUT).astype(jnp.int32)
+    zero, none = jnp.zeros((), y0.dtype), jnp.int32(0)
+    progress = _Progress(to_state(y0), None, to_state(sizes), zero, zero, none, none, status)
+    rows = problem.starts, problem.stops, problem.regimes, jumps, inflows
+    progress, ys = jax.lax.scan(jax.checkpoint(cross) if reversible else cross, progress, rows)
+    return ys, progress.status
+
+
+def _inside(start: Array, stop: Array, elapsed: Array) -> Array:
+    """The time, kept just off the segment's ends, to read a field on this side of a jump."""
+    t, info = start + elapsed, jnp.finfo(start.dtype)
+    first, last = start + info.eps * abs(start) + info.tiny, stop - info.eps * abs(stop) - info.tiny
+    return stop_gradient(jnp.maximum(jnp.minimum(t, last), first)) + (t - stop_gradient(t))
+
+
+def _largest(state: State) -> Array:
+    return reduce(jnp.maximum, [jnp.abs(leaf).max() for leaf in jax.tree.leaves(state)])
+
+
+def _squared_norm(state: State, weights: State) -> Array:
+    return reduce(jnp.add, jax.tree.leaves(each(lambda v, w: ((v * w) ** 2).sum(), state, weights)))
+
+
+class _Segment(NamedTuple):
+    """The steps between two stops. Time counts from the first, which keeps its precision."""
+
+    method: Method
+    tolerances: Tolerances
+    field: Callable[[Array, State], State]
+    jacobian: Callable[[Array, Array], Array]
+    seed: Array
+    length: Array
+    time_left: Array
+
+    def cross(self, progress: _Progress, reversible: bool) -> _Progress:
+        progress = self._begin(progress)
+        if reversible:
+            progress = run_reversibly(
+                self._unfinished, self._reversible_step, progress, self.method.max_steps
+            )
+        else:
+            progress = run_while(self._unfinished, self._step, progress)
+        return progress._replace(slope=None)
+
+    def _begin(self, progress: _Progress) -> _Progress:
+        elapsed = jnp.zeros_like(progress.elapsed)
+        slope = self.field(elapsed, progress.y)
+        size, speed, length = stop_gradient((_largest(progress.y), _largest(slope), self.length))
+        guess = jnp.where(size > 0, jnp.minimum(0.05 * size / speed, 0.1 * length), 1e-3 * length)
+        finite = reduce(jnp.logical_and, [jnp.isfinite(s).all() for s in jax.tree.leaves(slope)])
+        undefined = (progress.status == Status.OK) & (length > 0) & ~finite
+        # Seeds far below the speed would make the guess vanish.
+        guess = jnp.maximum(guess, jnp.finfo(guess.dtype).eps * length)
+        return progress._replace(
+            slope=slope if is_explicit(self.method.solver) else None,
+            elapsed=elapsed,
+            h=jnp.where(progress.h > 0, progress.h, jnp.where(length > 0, guess, 0)),
+            status=jnp.where(undefined, jnp.int32(Status.BAD_INPUT), progress.status),
+        )
+
+    def _unfinished(self, progress: _Progress) -> Array:
+        return (progress.status == Status.OK) & (progress.elapsed < self.length)
+
+    def _plan(self, progress: _Progress) -> tuple[Array, Array]:
+        """The next step, cut so that equal ones reach the stop, and whether it is the last."""
+        left = self.length - progress.elapsed
+        count = jnp.maximum(jnp.ceil(stop_gradient(left) / progress.h), 1)
+        count = jnp.where(self._unfinished(progress), count, 1)
+        return jnp.where(self._unfinished(progress), left / count, 0), count == 1
+
+    def _try(self, progress: _Progress, h: Array) -> Trial:
+        solver, t, y = self.method.solver, progress.elapsed, progress.y
+        if is_explicit(solver):
+            return explicit_step(solver.tableau, self.field, t, h, y, progress.slope)
+        reach = stop_gradient(jnp.abs(y) + h * jnp.abs(self.field(t, y)))
+        scale = self._allowance(reach, jnp.maximum(progress.peak, reach))
+        return implicit_step(solver, self.field, self.jacobian, t, h, y, scale)
+
+    def _allowance(self, size: State, peak: State) -> State:
+        tol = self.tolerances
+        floor = tol.floor(self.seed, _largest(peak))
+        return each(
+            lambda y, p, a: tol.rtol * y + tol.of_peak * p + a + floor, size, peak, tol.atol
+        )
+
+    def _step(self, progress: _Progress) -> _Progress:
+        h, last = self._plan(progress)
+        trial = self._try(progress, h)
+        accepted, judged = self._judge(*stop_gradient((progress, trial, h)), last)
+        return self._advance(progress, judged, accepted, trial, h, last)
+
+    def _reversible_step(self, progress: _Progress) -> _Progress:
+        # A rejected step may hold NaN, which would reach the gradients. So steps are tried
+        # outside differentiation, and a rejected one is then taken with length zero.
+        h, last = self._plan(progress)
+        frozen, frozen_h = stop_gradient((progress, h))
+        accepted, judged = self._judge(
+            frozen, stop_gradient(self._try(frozen, frozen_h)), frozen_h, last
+        )
+        trial = self._try(progress, jnp.where(accepted, h, 0))
+        return self._advance(progress, judged, accepted, trial, h, last)
+
+    def _advance(
+        self, old: _Progress, new: _Progress, accepted: Array, trial: Trial, h: Array, last: Array
+    ) -> _Progress:
+        moved = trial.y, trial.slope, jnp.where(last, self.length, old.elapsed + h)
+        y, slope, elapsed = select(accepted, moved, (old.y, old.slope, old.elapsed))
+        return new._replace(y=y, slope=slope, elapsed=elapsed)
+
+    def _judge(
+        self, progress: _Progress, trial: Trial, h: Array, last: Array
+    ) -> tuple[Array, _Progress]:
+        """Whether to accept a trial, and the next step size, the counters and the status."""
+        length, eps = stop_gradient(self.length), jnp.finfo(h.dtype).eps
+        running, brief = self._unfinished(progress), self.tolerances.brief
+        size = each(lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b)), progress.y, trial.y)
+        peak = each(jnp.maximum, progress.peak, size)
+        is_brief = h <= brief * (progress.elapsed + brief * length)
+        weights = each(
+            lambda allowed, old_peak: jnp.where(is_brief & (old_peak == 0), 0, 1 / allowed),
+            self._allowance(size, peak),
+            progress.peak,
+        )
+        # Adding 0 y turns an infinite state, whose weight is zero, into a rejection.
+        error = each(lambda error, y: error + 0 * y, trial.error, trial.y)
+        states = sum(leaf.size for leaf in jax.tree.leaves(error))
+        squared = _squared_norm(error, weights) / states
+        accepted = running & (squared <= 1)
+
+        # XLA vectorises the logarithm in float32 only, and a step size needs no more.
+        power = jnp.log(squared.astype(jnp.float32)) * (-0.5 / error_order(self.method.solver))
+        factor = jnp.clip(SAFETY * jnp.exp(power), SHRINK, GROW).astype(h.dtype)
+        next_h = h * jnp.where(jnp.isnan(squared), SHRINK, factor)
+        next_h = jnp.where(accepted & last & (factor >= 1), jnp.maximum(next_h, progress.h), next_h)
+
+        steps, stiff_steps = progress.steps + running, progress.stiff_steps
+        going_on = running & ~(accepted & last)
+        failures = {
+            Status.OUT_OF_STEPS: steps >= self.method.max_steps,
+            Status.STALLED: next_h <= 2 * eps * progress.elapsed + eps**2 * length,
+        }
+        if self.method.hands_over and trial.secant is not None:
+            rise, run = map(partial(_squared_norm, weights=weights), trial.secant)
+            change = jnp.where(h * h * rise > STIFF_STEP**2 * run, jnp.int32(1), jnp.int32(-1))
+            stiff_steps = jnp.where(accepted, jnp.maximum(stiff_steps + change, 0), stiff_steps)
+            far = stop_gradient(self.time_left) - progress.elapsed > STIFF_STEPS_LEFT * h
+            failures[Status.STIFF] = (stiff_steps >= STIFF_COUNT) & far
+        status = progress.status
+        for failure, happened in failures.items():
+            status = jnp.where(going_on & happened, jnp.int32(failure), status)
+        return accepted, progress._replace(
+            peak=select(accepted, peak, progress.peak),
+            h=jnp.where(running, next_h, progress.h),
+            steps=steps,
+            stiff_steps=stiff_steps,
+            status=status,
+        )
