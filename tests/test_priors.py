@@ -8,13 +8,13 @@ from scipy import stats
 from scipy.stats import qmc
 
 import jaxuq as uq
-from jaxuq.priors import sobol
+from jaxuq.priors import sobol, special
 
 
 def test_unscrambled_sobol_points_are_scipys(monkeypatch, key):
-    monkeypatch.setattr(sobol, "_scramble", lambda key, bits: bits)
+    monkeypatch.setattr(sobol, "_scramble", lambda constants, bits: bits)
     indices = jnp.arange(2**17, dtype=jnp.uint32)
-    ours = sobol.sobol(key, indices ^ (indices >> 1), 9)
+    ours = sobol.sobol(key, 2**17, 9)[indices ^ (indices >> 1)]
     np.testing.assert_allclose(ours, qmc.Sobol(9, scramble=False).random(2**17), atol=2e-10)
 
 
@@ -109,3 +109,23 @@ def test_float32_nodes_are_finite_and_on_the_support(float32, key):
 def test_bad_arguments_are_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_sobol_blocks_and_lengths_share_one_sequence(key):
+    draw = jax.jit(sobol.sobol, static_argnums=(1, 2))
+    whole = draw(key, 3000, 3)
+    np.testing.assert_array_equal(draw(key, 1024, 3, 1), whole[1024:2048])
+    np.testing.assert_array_equal(draw(key, 5, 3), whole[:5])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-12), (np.float32, 2e-6)])
+def test_special_functions_match_scipy(dtype, tolerance):
+    tail = np.geomspace(np.finfo(dtype).epsneg, 0.5, 2000)
+    unit = np.concatenate([tail, 1 - tail, np.linspace(0.01, 0.99, 2000)]).astype(dtype)
+    expected = stats.norm.ppf(unit.astype(float))
+    np.testing.assert_allclose(jax.jit(special.probit)(unit), expected, rtol=tolerance)
+    values = np.geomspace(1e-30, 1e30, 5000).astype(dtype)
+    np.testing.assert_allclose(
+        jax.jit(special.log)(values), np.log(values), rtol=4 * np.finfo(dtype).eps
+    )
+    assert float(jax.grad(special.probit)(0.8)) == pytest.approx(1 / stats.norm.pdf(0.841621233573))

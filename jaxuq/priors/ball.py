@@ -7,12 +7,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import logit
 from jaxtyping import Array, Float
 
 from jaxuq._checks import as_count, as_scalar, require, require_fits
 from jaxuq.priors.base import Prior, Rows, as_names, inside_cube
 from jaxuq.priors.gamma import log_quantile, logit_cdf
+from jaxuq.priors.special import log, probit
 
 
 class Ball(Prior):
@@ -56,11 +56,24 @@ class Ball(Prior):
         signed = unit if self.positive else 2 * unit - 1
         if self.p == math.inf:
             return self.radius * signed
-        log_powers = log_quantile(1 / self.p, logit(inside_cube(jnp.abs(signed))))
-        log_total = jax.nn.logsumexp(log_powers, -1, keepdims=True)
-        log_radius = jax.nn.log_sigmoid(logit_cdf(self.dim / self.p, log_total)) / self.dim
-        magnitudes = jnp.exp((log_powers - log_total) / self.p + log_radius)
-        return self.radius * jnp.sign(signed) * magnitudes
+        if self.p == 2:
+            values = probit((1 + unit) / 2 if self.positive else unit) / math.sqrt(2)
+        elif self.p == 1:
+            values = -jnp.sign(signed) * log(1 - inside_cube(jnp.abs(signed)))
+        else:
+            share = inside_cube(jnp.abs(signed))
+            log_powers = log_quantile(1 / self.p, log(share / (1 - share)))
+            log_total = jax.nn.logsumexp(log_powers, -1, keepdims=True)
+            log_sizes = log_powers / self.p + self._log_stretch(log_total)
+            return self.radius * jnp.sign(signed) * jnp.exp(log_sizes)
+        total = (jnp.abs(values) ** int(self.p)).sum(-1, keepdims=True)
+        log_total = log(jnp.maximum(total, jnp.finfo(total.dtype).tiny))
+        return values * (self.radius * jnp.exp(self._log_stretch(log_total)))
+
+    def _log_stretch(self, log_total: Array) -> Array:
+        """What takes values whose p-th powers have this sum to their place in the unit ball."""
+        log_volume = -log(1 + jnp.exp(-logit_cdf(self.dim / self.p, log_total)))
+        return log_volume / self.dim - log_total / self.p
 
     def to_unit(self, x: Rows) -> Rows:
         signed = x / self.radius

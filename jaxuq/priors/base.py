@@ -10,7 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, as_points, as_vector, require_fits
+from jaxuq.priors.separable import Separable
 from jaxuq.priors.sobol import sobol, uniform
+from jaxuq.priors.special import inside_cube as inside_cube
 
 Method = Literal["sobol", "monte_carlo"]
 Rows = Float[Array, "n d"]
@@ -58,6 +60,10 @@ class Prior(eqx.Module):
     @abc.abstractmethod
     def _log_prob(self, x: Rows) -> Float[Array, " n"]: ...
 
+    def _separable(self) -> Separable | None:
+        """The quantile functions, if the inputs are independent and uniform or normal at heart."""
+        return None
+
     def _sample(self, key: PRNGKeyArray, n: int) -> Rows:
         return _draw_on_cube(self, key, n, "monte_carlo")
 
@@ -100,9 +106,11 @@ class Prior(eqx.Module):
 
 @eqx.filter_jit
 def _draw_on_cube(prior: Prior, key: PRNGKeyArray, n: int, method: Method) -> Rows:
-    if method == "sobol":
-        return prior.from_unit(sobol(key, jnp.arange(n, dtype=jnp.uint32), prior.dim))
-    return prior.from_unit(uniform(key, n, prior.dim))
+    if method != "sobol":
+        return prior.from_unit(uniform(key, n, prior.dim))
+    if (separable := prior._separable()) is None:
+        return prior.from_unit(sobol(key, n, prior.dim))
+    return sobol(key, n, prior.dim, onto=separable)
 
 
 def default_names(dim: int) -> tuple[str, ...]:
@@ -129,9 +137,3 @@ def as_matching_vectors(**arguments: Any) -> list[Float[Array, " d"]]:
         lengths = " and ".join(f"`{name}` has {vector.size}" for name, vector in vectors.items())
         raise ValueError(f"The lengths must match, but {lengths} values.")
     return jnp.broadcast_arrays(*vectors.values())
-
-
-def inside_cube(unit: Rows) -> Rows:
-    """Pull unit coordinates off the cube's faces, where quantile functions are infinite."""
-    margin = jnp.finfo(unit.dtype).epsneg
-    return jnp.clip(unit, margin, 1 - margin)

@@ -1,5 +1,6 @@
 """Uniform and log-uniform priors on a box."""
 
+import abc
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxuq._checks import require
 from jaxuq.priors.base import Prior, Rows, as_matching_vectors, as_names
+from jaxuq.priors.separable import Separable, clip
 
 
 class _AbstractBox(Prior):
@@ -31,9 +33,11 @@ class _AbstractBox(Prior):
     def _on_support(self, x: Rows, log_prob: Array) -> Float[Array, " n"]:
         return jnp.where(jnp.all((x >= self.lower) & (x <= self.upper), -1), log_prob, -jnp.inf)
 
-    def _clip(self, x: Rows) -> Rows:
-        """Undo rounding past a face, keeping the derivative on the face itself."""
-        return jnp.where(x < self.lower, self.lower, jnp.where(x > self.upper, self.upper, x))
+    @abc.abstractmethod
+    def _separable(self) -> Separable: ...
+
+    def from_unit(self, unit: Rows) -> Rows:
+        return self._separable().from_unit(unit)
 
 
 class Box(_AbstractBox):
@@ -42,8 +46,10 @@ class Box(_AbstractBox):
     def to_unit(self, x: Rows) -> Rows:
         return (x - self.lower) / (self.upper - self.lower)
 
-    def from_unit(self, unit: Rows) -> Rows:
-        return self._clip(self.lower + unit * (self.upper - self.lower))
+    def _separable(self) -> Separable:
+        return Separable.of(
+            self.lower, self.upper - self.lower, self.bounds, normal=False, log=False
+        )
 
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
         return self._on_support(x, -jnp.log(self.upper - self.lower).sum())
@@ -64,8 +70,10 @@ class LogBox(_AbstractBox):
         positive = jnp.maximum(x, jnp.finfo(x.dtype).tiny)
         return (jnp.log(positive) - jnp.log(self.lower)) / self._log_width
 
-    def from_unit(self, unit: Rows) -> Rows:
-        return self._clip(jnp.exp(jnp.log(self.lower) + unit * self._log_width))
+    def _separable(self) -> Separable:
+        return Separable.of(
+            jnp.log(self.lower), self._log_width, self.bounds, normal=False, log=True
+        )
 
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
-        return self._on_support(x, -jnp.log(self._clip(x) * self._log_width).sum(-1))
+        return self._on_support(x, -jnp.log(clip(x, *self.bounds) * self._log_width).sum(-1))

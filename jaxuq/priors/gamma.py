@@ -26,7 +26,8 @@ def logit_cdf(shape: float, log_value: Float[Array, "*batch"]) -> Float[Array, "
     """The inverse of `log_quantile`."""
     logs, slopes = _table(shape)
     log_value = jnp.clip(log_value, float(logs[0]), float(logs[-1]))
-    piece = jnp.searchsorted(jnp.asarray(logs, log_value.dtype), log_value) - 1
+    edges = jnp.asarray(logs, log_value.dtype)
+    piece = jnp.searchsorted(edges, log_value, method="scan_unrolled") - 1
     return _cubic(log_value, piece, logs, _LOGITS, 1 / slopes)
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax.scipy.special import ndtr, ndtri
+from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
 from jaxuq._checks import require
-from jaxuq.priors.base import Prior, Rows, as_matching_vectors, as_names, inside_cube
+from jaxuq.priors.base import Prior, Rows, as_matching_vectors, as_names
+from jaxuq.priors.separable import Separable
 
 
 class Normal(Prior):
@@ -31,7 +32,10 @@ class Normal(Prior):
         return ndtr((x - self.loc) / self.scale)
 
     def from_unit(self, unit: Rows) -> Rows:
-        return self.loc + self.scale * ndtri(inside_cube(unit))
+        return self._separable().from_unit(unit)
+
+    def _separable(self) -> Separable:
+        return Separable.of(self.loc, self.scale, self.bounds, normal=True, log=False)
 
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
         return norm.logpdf((x - self.loc) / self.scale).sum(-1) - jnp.log(self.scale).sum()
@@ -63,7 +67,11 @@ class LogNormal(Prior):
         return jnp.where(x > 0, self.logarithm.to_unit(jnp.log(jnp.where(x > 0, x, 1))), 0)
 
     def from_unit(self, unit: Rows) -> Rows:
-        return jnp.exp(self.logarithm.from_unit(unit))
+        return self._separable().from_unit(unit)
+
+    def _separable(self) -> Separable:
+        loc, scale = self.logarithm.loc, self.logarithm.scale
+        return Separable.of(loc, scale, self.bounds, normal=True, log=True)
 
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
         logs = jnp.log(jnp.where(x > 0, x, 1))

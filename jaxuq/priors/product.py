@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq.priors.base import Prior, Rows, as_names, default_names
+from jaxuq.priors.separable import Separable
 
 
 class Product(Prior):
@@ -57,7 +58,13 @@ class Product(Prior):
     def to_unit(self, x: Rows) -> Rows:
         return jnp.hstack([part.to_unit(block) for part, block in self._split(x)])
 
+    def _separable(self) -> Separable | None:
+        found = [each for part in self.parts if (each := part._separable()) is not None]
+        return Separable.joined(found) if len(found) == len(self.parts) else None
+
     def from_unit(self, unit: Rows) -> Rows:
+        if (separable := self._separable()) is not None:
+            return separable.from_unit(unit)
         return jnp.hstack([part.from_unit(block) for part, block in self._split(unit)])
 
     def unit_log_prob(self, unit: Rows) -> Float[Array, " n"]:

@@ -1,21 +1,70 @@
 """Scrambled Sobol points, computed on the device from their indices."""
 
+import math
+from collections.abc import Callable
 from functools import cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
+
+from jaxuq.priors.separable import Separable
 
 MAX_DIM = 21_201
 
 
-def sobol(key: PRNGKeyArray, indices: UInt32[Array, " n"], dim: int) -> Float[Array, "n dim"]:
-    """The points at `indices` of the sequence that `key` scrambles, inside the open unit cube."""
+def sobol(
+    key: PRNGKeyArray, n: int, dim: int, block: ArrayLike = 0, onto: Separable | None = None
+) -> Float[Array, "n dim"]:
+    """`n` points of the sequence that `key` scrambles: in the open unit cube, or mapped `onto`.
+
+    They start at `block` times `n`, which must then be a power of two.
+    """
+    # Short rows do not vectorise, so each holds several points. The sequence is linear in the bits
+    # of the index, so two small tables give every point.
+    copies = min(1 << (63 // dim).bit_length(), 1 << (n.bit_length() - 1))
+    rows = 1 << ((n // copies).bit_length() // 2)
+    if n % (8 * copies) == 0:  # No points are left over to be cut off in a second pass.
+        rows = math.gcd(rows, n // copies)
+    stride, first = copies * rows, jnp.asarray(block, jnp.uint32) * np.uint32(n)
+    low = _unscrambled(jnp.arange(stride, dtype=jnp.uint32), dim).reshape(rows, copies * dim)
+    high = _unscrambled(first + stride * jnp.arange(-(-n // stride), dtype=jnp.uint32), dim)
+    high, constants = jnp.tile(high, (1, copies)), jnp.tile(_constants(key, dim), (1, 1, copies))
+    wide = None if onto is None else onto.tiled(copies)
+
+    def points() -> Array:
+        unit = _to_open_interval(_reverse_bits(_scramble(constants, low ^ high[:, None])))
+        return unit if wide is None else wide.from_unit(unit)
+
+    return _unfused(points, constants[0, 0, 0]).reshape(-1, dim)[:n]
+
+
+def _unfused(compute: Callable[[], Array], word: UInt32[Array, ""]) -> Array:
+    """Keep XLA from fusing the tiling and the final slice into `compute`, at ten times its cost.
+
+    The CPU drops an `optimization_barrier` too early. It cannot drop a branch, not knowing that a
+    square is never 2 or 3 modulo 4.
+    """
+    result = jax.eval_shape(compute)
+    return jax.lax.cond((word * word) & 2 == 0, compute, lambda: jnp.zeros_like(result))
+
+
+def _unscrambled(indices: UInt32[Array, " n"], dim: int) -> UInt32[Array, "n dim"]:
     bits = jnp.zeros((indices.size, dim), jnp.uint32)
     for byte, table in enumerate(_byte_tables(dim)):
         bits ^= jnp.asarray(table).at[(indices >> 8 * byte) & 255].get(mode="promise_in_bounds")
-    return _to_open_interval(_reverse_bits(_scramble(key, bits)))
+    return bits
+
+
+def _constants(key: PRNGKeyArray, dim: int) -> UInt32[Array, "3 3 dim"]:
+    """Hash the key with MurmurHash3's finaliser, which compiles far sooner than Threefry."""
+    bits = np.arange(1, 9 * dim + 1, dtype=np.uint32).reshape(3, 3, dim) * np.uint32(0x9E3779B9)
+    for word in (*jax.random.key_data(key), np.uint32(0)):
+        bits = word ^ bits
+        for shift, odd in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = (bits ^ (bits >> shift)) * np.uint32(odd)
+    return jnp.asarray(bits)
 
 
 def uniform(key: PRNGKeyArray, n: int, dim: int) -> Float[Array, "n dim"]:
@@ -41,13 +90,13 @@ def _byte_tables(dim: int) -> np.ndarray:
     return tables
 
 
-def _scramble(key: PRNGKeyArray, bits: UInt32[Array, "n dim"]) -> UInt32[Array, "n dim"]:
+def _scramble(constants: Array, bits: UInt32[Array, "*n dim"]) -> UInt32[Array, "*n dim"]:
     """A hash in which each bit depends on lower bits only: Owen scrambling, on reversed bits.
 
     The construction is Laine and Karras's (2011). Multiplying by an even number and then
     XOR-ing, adding, and multiplying by an odd number all have that property.
     """
-    for offset, odd, even in jax.random.bits(key, (3, 3, bits.shape[1]), jnp.uint32):
+    for offset, odd, even in constants:
         bits = (bits + offset) * (odd | 1)
         bits ^= bits * (even << 1)
     return bits
