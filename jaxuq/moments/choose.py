@@ -117,7 +117,8 @@ def choose_lam(solver: Solver, rule: Rule) -> Choice:
         secant = low - below * (high - low) / (above - below)
         log_lam = jnp.where(jnp.isfinite(high), secant, low + _DECADE)
         log_lam = jnp.where(prior_will_do | (log_lam > ceiling), jnp.inf, log_lam)
-        solution = solver(jnp.exp(log_lam), state.solution)
+        params = jnp.where(jnp.isinf(log_lam), start.solution.params, state.solution.params)
+        solution = solver(jnp.exp(log_lam), state.solution._replace(params=params))
         excess = rule.excess(problem, weights_of(solution), best)
         # The Illinois rule: halve the end that stays, or the secant may never move it.
         halve = jnp.where(excess * state.excess > 0, 0.5, 1).astype(excess.dtype)

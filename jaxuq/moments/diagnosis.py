@@ -40,19 +40,17 @@ def failure(terms: Terms, outcome: Outcome) -> str:
     if status == Status.COLLAPSED:
         ess = 1 / np.sum(np.asarray(outcome.weights) ** 2)
         return f"Fitting within the error bars leaves {ess:.1f} effective nodes. {_REFINE}"
+    dtype = outcome.weights.dtype
+    x64 = ' Turn on x64: `jax.config.update("jax_enable_x64", True)`.' * (dtype.itemsize < 8)
     if status == Status.MAX_STEPS:
         return (
             f"The fit did not converge in {int(outcome.steps)} steps; the duality gap is "
-            f"{float(outcome.gap):.3g}. Raise `max_steps` or `lam`, or use `solver=newton()`."
+            f"{float(outcome.gap):.3g}. Raise `max_steps` or `lam`, or use `solver=newton()`.{x64}"
         )
     if status == Status.IMPRECISE:
-        dtype = outcome.weights.dtype
-        x64 = 'Turn on x64 with `jax.config.update("jax_enable_x64", True)`. ' * (
-            dtype.itemsize < 8
-        )
         return (
-            f"The fit did not converge: {dtype} has too few digits for it. {x64}A larger `lam` "
-            "or a narrower prior needs fewer."
+            f"The fit did not converge: {dtype} has too few digits for it. A larger `lam` or a "
+            f"narrower prior needs fewer.{x64}"
         )
     return "`y` must be finite, and `lam` must not be negative or NaN."
 

@@ -30,6 +30,13 @@ class Metric(NamedTuple):
         return -matmul(self.factor, matmul(gradient, self.factor))
 
 
+class Anchor(NamedTuple):
+    """The proximal term Σ (v - means)² / (2 step)."""
+
+    means: Vector
+    step: Vector
+
+
 class Dual(eqx.Module):
     """Σ weights · φ*(η + columns @ variables) - η + penalty(variables), of params (η, variables).
 
@@ -43,7 +50,7 @@ class Dual(eqx.Module):
     columns: Float[Array, "n k"]
     lam: Scalar
     softness: Scalar
-    anchor: Vector
+    anchor: Anchor
 
     def __call__(self, params: Params) -> Scalar:
         return self.value_and_scores(params)[0]
@@ -66,16 +73,19 @@ class Dual(eqx.Module):
         return self.softness + scaled_lam(self.problem, self.lam)
 
     def penalty(self, variables: Vector) -> Scalar:
-        problem, multipliers = self.problem, matmul(self.basis.live, variables)
-        ridge = self.ridge / 2 * jnp.sum(multipliers**2)
+        problem, value = self.problem, self._curved_part(matmul(self.basis.live, variables))
         if not problem.terms.smooth:
-            return ridge + _envelope(multipliers, self)
-        return ridge + matmul(matmul(problem.offset / problem.scale, self.basis.live), variables)
+            return value
+        return value + matmul(matmul(problem.offset / problem.scale, self.basis.live), variables)
+
+    def _curved_part(self, multipliers: Vector) -> Scalar:
+        ridge = self.ridge / 2 * jnp.sum(multipliers**2)
+        return ridge if self.problem.terms.smooth else ridge + _envelope(multipliers, self)
 
     def preferred_means(self, multipliers: Vector) -> Vector:
         """The means at which the proximal G has slope -multipliers."""
-        step = self.problem.prox_step()
-        return self.problem.prox(self.anchor - step * multipliers, step, self.lam)
+        means, step = self.anchor
+        return self.problem.prox(means - step * multipliers, step, self.lam)
 
     def metric(self, params: Params, scores: Scores) -> Metric:
         """Factor the Hessian, which sums over the active rows."""
@@ -85,8 +95,23 @@ class Dual(eqx.Module):
         # Centring eliminates η, and keeps the digits of a narrow density far from the prior's mean.
         mean = matmul(curvature, self.columns) / mass
         rows = jnp.sqrt(curvature)[:, None] * (self.columns - mean)
-        gram, penalty = matmul(rows.T, rows), jax.hessian(self.penalty)(params[1:])
-        inner = _inverse_factor(gram + penalty)
+        bend = jax.hessian(self._curved_part)(self.multipliers(params))
+
+        def penalty_along(factor: Array) -> Array:
+            return matmul(factor.T, matmul(bend, factor))
+
+        def refactored() -> Array:
+            again = matmul(rows, first)
+            hessian = matmul(again.T, again) + penalty_along(matmul(self.basis.live, first))
+            return matmul(
+                first, _inverse_factor(hessian + 100 * eps * jnp.eye(mean.size, dtype=mean.dtype))
+            )
+
+        gram, penalty = matmul(rows.T, rows), penalty_along(self.basis.live)
+        first = _inverse_factor(gram + penalty)
+        # A Gram matrix has half the digits. Where that is too few, a second pass gets the rest.
+        condition = jnp.sum(jnp.diag(gram + penalty)[:, None] * first**2)
+        inner = jax.lax.cond(condition > 0.01 / eps, refactored, lambda: first)
         top = jnp.concatenate([jax.lax.rsqrt(mass)[None], -matmul(mean, inner)])
         factor = jnp.vstack([top, jnp.pad(inner, ((0, 0), (1, 0)))])
 
@@ -101,9 +126,9 @@ class Dual(eqx.Module):
     def _lost_in_prox(self) -> Vector:
         problem = self.problem
         if problem.terms.smooth:
-            return jnp.zeros_like(self.anchor)
-        size = jnp.abs(self.anchor) + jnp.abs(problem.offset / problem.scale)
-        return matmul(self.basis.inverse, size / problem.prox_step())
+            return jnp.zeros_like(self.anchor.means)
+        size = jnp.abs(self.anchor.means) + jnp.abs(problem.offset / problem.scale)
+        return matmul(self.basis.inverse, size / self.anchor.step)
 
     def line_search(self, params: Params, scores: Scores, direction: Params) -> Scalar:
         """A step along `direction` close to the best one: Newton's method inside a bracket.
@@ -157,9 +182,9 @@ def scaled_lam(problem: Problem, lam: Scalar) -> Scalar:
 
 @jax.custom_jvp
 def _envelope(multipliers: Vector, dual: Dual) -> Scalar:
-    means, step = dual.preferred_means(multipliers), dual.problem.prox_step()
+    means, (anchor, step) = dual.preferred_means(multipliers), dual.anchor
     loss = jnp.where(dual.lam > 0, dual.problem.loss(means) / dual.lam, 0)
-    return -matmul(multipliers, means) - loss - jnp.sum((means - dual.anchor) ** 2 / step) / 2
+    return -matmul(multipliers, means) - loss - jnp.sum((means - anchor) ** 2 / step) / 2
 
 
 @_envelope.defjvp

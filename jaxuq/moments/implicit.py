@@ -76,7 +76,7 @@ def _conditions(shift: Array, inputs: Inputs, found: Found) -> Array:
         misses = means + problem.offset / problem.scale
         misses += scaled_lam(problem, point.lam) * multipliers
     else:
-        step = problem.prox_step()
+        step = choice.solution.anchor.step
         misses = means - problem.prox(means - step * multipliers, step, point.lam)
     # In an exact fit the idle multipliers are arbitrary, so they stay at zero.
     free = basis.is_live | (choice.lam > 0)

@@ -129,7 +129,7 @@ def _describe(nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice) 
         return divide(problem.loss(means), jnp.where(jnp.isfinite(lam), lam, 0))
 
     # The gap is the sum of two Fenchel-Young gaps: the regulariser's, and G's.
-    multipliers, preferred = optimum.multipliers + optimum.idle, choice.solution.anchor
+    multipliers, preferred = optimum.multipliers + optimum.idle, choice.solution.anchor.means
     if terms.smooth:
         residuals = -jnp.where(jnp.isfinite(lam), lam, 0) * multipliers / problem.scale
         preferred = jnp.where(
@@ -138,9 +138,9 @@ def _describe(nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice) 
     gap = roughness + matmul(problem.weights, regulariser.conjugate(scores) - density * scores)
     gap += loss_over_lam(means) - loss_over_lam(preferred) + matmul(multipliers, means - preferred)
 
-    nearest = problem.prox(means, problem.prox_step(), jnp.zeros_like(lam))
-    eps = jnp.finfo(means.dtype).eps
-    allowed = 30 * problem.noise + 3 * eps**0.5 * problem.spread
+    nearest, eps = problem.nearest_exact(means), jnp.finfo(means.dtype).eps
+    allowed = 30 * problem.noise + 10 * eps**0.7 * problem.spread
+    allowed += 3 * eps**0.5 * _weighted.std(weights, problem.z)
     violated = problem.hard_columns(lam) & (jnp.abs(means - nearest) > allowed)
     status = choice.solution.status
     status = jnp.where(

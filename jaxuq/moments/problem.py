@@ -111,13 +111,20 @@ class Problem(eqx.Module):
             moved.append(constraint.project(values[m:]))
         return (jnp.concatenate(moved).astype(means.dtype) - self.offset) / self.scale
 
-    def prox_step(self) -> Vector:
-        """Long enough for a few rounds of the prox to settle, short enough to keep digits."""
+    def prox_step(self, variance: Vector) -> Vector:
+        """A step for the prox, given the curvature of the dual's integral along each column.
+
+        It is long enough for a few rounds to settle, and short enough to keep digits.
+        """
         m, constraint = self.terms.m, self.terms.constraint
-        variance = jnp.where(self.spread > self.noise, self.spread, 1) ** 2
+        variance += 1e-6 * jnp.where(self.spread > self.noise, self.spread, 1) ** 2
         if constraint is not None and not constraint.separable:
             variance = variance.at[m:].set(variance[m:].max())
         return 30 * variance
+
+    def nearest_exact(self, means: Vector) -> Vector:
+        """The nearest means that have no loss and meet the constraint."""
+        return self.prox(means, jnp.ones_like(means), jnp.zeros((), means.dtype))
 
     def hard_columns(self, lam: Scalar) -> Bool[Array, " k"]:
         """The columns that must be met exactly."""

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float
 
+from jaxuq._jax import divide
+
 Values = Float[Array, " n"]
 
 
@@ -31,6 +33,12 @@ class Regulariser(eqx.Module):
     @abc.abstractmethod
     def curvature(self, scores: Values) -> Values:
         """The conjugate's second derivative."""
+
+    def size(self, weights: Values, scores: Values) -> Float[Array, ""]:
+        """The norm of the density in the metric of the dual's Hessian."""
+        return jnp.sqrt(
+            jnp.sum(weights * divide(self.density(scores) ** 2, self.curvature(scores)))
+        )
 
 
 class L2(Regulariser):

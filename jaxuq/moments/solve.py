@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Int
 
+from jaxuq import _weighted
 from jaxuq._jax import matmul
-from jaxuq.moments.dual import Dual, Params, Scores, scaled_lam
+from jaxuq.moments.dual import Anchor, Dual, Params, Scores, scaled_lam
 from jaxuq.moments.optimisers import DualOptimiser
-from jaxuq.moments.problem import Problem, Scalar, Vector
+from jaxuq.moments.problem import Problem, Scalar
 from jaxuq.moments.whitening import Basis
 
 
@@ -42,7 +43,7 @@ class Settings(NamedTuple):
 class Solution(NamedTuple):
     params: Params
     scores: Scores
-    anchor: Vector
+    anchor: Anchor
     softness: Scalar
     status: Int[Array, ""]
     steps: Int[Array, ""]
@@ -64,30 +65,38 @@ class Solver(eqx.Module):
         """The prior, with a ridge if λ is too small to keep the first steps in range."""
         problem, dtype = self.problem, self.columns.dtype
         zeros, score = jnp.zeros_like(problem.offset), problem.terms.regulariser.prior_score
-        away = problem.prox(zeros, problem.prox_step(), jnp.zeros_like(lam))
-        softness = 1e-4 * jnp.maximum(jnp.linalg.norm(away), 1)
+        softness = 1e-4 * jnp.maximum(jnp.linalg.norm(problem.nearest_exact(zeros)), 1)
         if problem.terms.smooth:
             softness = jnp.where(scaled_lam(problem, lam) > softness / 30, 0, softness)
         params, zero = jnp.pad(zeros, (1, 0), constant_values=score), jnp.int32(0)
-        return Solution(
-            params, jnp.full(len(self.columns), score, dtype), zeros, softness, zero, zero
-        )
+        anchor = Anchor(zeros, problem.prox_step(problem.spread**2))
+        scores = jnp.full(len(self.columns), score, dtype)
+        return Solution(params, scores, anchor, softness, zero, zero)
 
     def __call__(self, lam: Scalar, start: Solution) -> Solution:
         """Each round minimises the dual, then shrinks the ridge and moves the prox's anchor."""
         budget = start.steps + self.settings.max_steps
 
-        def run_round(carry: tuple[Solution, Array]) -> tuple[Solution, Array]:
-            last, _ = carry
-            dual = Dual(self.problem, self.basis, self.columns, lam, last.softness, last.anchor)
+        def run_round(rounds: _Rounds) -> _Rounds:
+            last = rounds.solution
+            dual = Dual(self.problem, self.basis, self.columns, lam, rounds.softness, last.anchor)
             run = _minimise(dual, last.params, self.settings.optimiser, budget - last.steps)
-            return _judge_round(dual, run, last.steps + run.steps)
+            return _judge_round(dual, run, rounds)
 
-        return jax.lax.while_loop(lambda c: ~c[1], run_round, (start, jnp.bool_(False)))[0]
+        start = start._replace(status=jnp.int32(Status.IMPRECISE))
+        rounds = _Rounds(start, start.softness, jnp.bool_(False))
+        return jax.lax.while_loop(lambda rounds: ~rounds.finished, run_round, rounds).solution
 
     def room_to_improve(self, solution: Solution) -> Scalar:
         """λ times this bounds how much lower the loss of any other density can be."""
         return _room_to_improve(self.problem, solution.scores)
+
+
+class _Rounds(NamedTuple):
+    solution: Solution
+    """The last round that kept its digits, with the status it earns if no later one does."""
+    softness: Scalar
+    finished: Bool[Array, ""]
 
 
 class _Run(NamedTuple):
@@ -97,6 +106,7 @@ class _Run(NamedTuple):
     scores: Scores
     state: Any
     steps: Int[Array, ""]
+    stalls: Int[Array, ""]
     converged: Bool[Array, ""]
     moved: Bool[Array, ""]
 
@@ -112,56 +122,68 @@ def _minimise(dual: Dual, params: Params, optimiser: DualOptimiser, max_steps: A
         params: Any = optax.apply_updates(run.params, updates)
         (value, scores), gradient = evaluate(params)
         metric = state.metric  # pyright: ignore[reportAttributeAccessIssue]
-        enough = tolerance + metric.rounding
-        converged = metric.decrement(gradient) <= enough
-        moved = run.moved | (metric.decrement(run.gradient) > 4 * enough)
-        return _Run(params, value, gradient, scores, state, run.steps + 1, converged, moved)
+        before, after = metric.decrement(run.gradient), metric.decrement(gradient)
+        # The rounding is an estimate. Steps that gain nothing show that it was too low.
+        stalls = run.stalls + (
+            (after >= before) & (value >= run.value) & (after < 100 * metric.rounding)
+        )
+        enough = tolerance + metric.rounding * (1 + stalls)
+        moved = run.moved | (before > 4 * enough)
+        return _Run(
+            params, value, gradient, scores, state, run.steps + 1, stalls, after <= enough, moved
+        )
 
     def unfinished(run: _Run) -> Array:
-        return ~run.converged & (run.steps < max_steps) & jnp.isfinite(run.gradient).all()
+        return ~run.converged & (run.steps < max_steps) & ~_lost(run)
 
     (value, scores), gradient = evaluate(params)
-    no = jnp.bool_(False)
-    start = _Run(params, value, gradient, scores, optimiser.init(params), jnp.int32(0), no, no)
+    no, zero = jnp.bool_(False), jnp.int32(0)
+    start = _Run(params, value, gradient, scores, optimiser.init(params), zero, zero, no, no)
     return jax.lax.while_loop(unfinished, step, start)
 
 
-def _judge_round(dual: Dual, run: _Run, steps: Array) -> tuple[Solution, Bool[Array, ""]]:
-    """The start of the next round, and whether there is no need of one."""
+def _lost(run: _Run) -> Bool[Array, ""]:
+    """Whether the iterate has run so far that rounding swamps every density."""
+    eps = jnp.finfo(run.params.dtype).eps
+    swamped = eps * jnp.abs(run.params[0]) > len(run.scores)
+    return swamped | ~jnp.isfinite(run.gradient).all()
+
+
+def _judge_round(dual: Dual, run: _Run, before: _Rounds) -> _Rounds:
     problem, eps = dual.problem, jnp.finfo(run.params.dtype).eps
-    multipliers = dual.multipliers(run.params)
+    multipliers, steps = dual.multipliers(run.params), before.solution.steps + run.steps
     # The ridge lets the means miss by softness · multipliers.
-    slack = jnp.abs(matmul(dual.softness * multipliers, dual.basis.live)).max()
-    solved = slack <= 30 * eps
+    slack = jnp.abs(matmul(dual.softness * multipliers, dual.basis.live))
+    spread = _weighted.std(problem.node_weights(run.scores), dual.columns)
+    tight, settled = jnp.all(slack <= eps**0.7 * (spread + 0.1)), jnp.bool_(True)
     anchor, pull, room = dual.anchor, multipliers, _room_to_improve(problem, run.scores)
     if not problem.terms.smooth:
-        solved &= ~run.moved
-        anchor, hard = dual.preferred_means(multipliers), problem.hard_columns(dual.lam)
-        pull = jnp.where(hard, multipliers, 0)
+        curvature = problem.weights * problem.terms.regulariser.curvature(run.scores)
+        variance = curvature.sum() * _weighted.std(curvature / curvature.sum(), problem.z) ** 2
+        anchor = Anchor(dual.preferred_means(multipliers), problem.prox_step(variance))
+        settled = ~run.moved
+        pull = jnp.where(problem.hard_columns(dual.lam), multipliers, 0)
         room += 10 * matmul(jnp.abs(multipliers - pull), problem.spread)
     # When no density comes measurably nearer, a smaller ridge would only lose digits.
     misfit = dual.ridge * jnp.sum(pull**2)
-    rounding = run.state.metric.rounding / jnp.sqrt(_mean_density(problem, run.scores))
-    out_of_digits = ~(rounding < eps**0.25)
-    nearest = (room < jnp.where(out_of_digits, 0.1, eps**0.5) * misfit) & (misfit > 1)
-    status = jnp.select(
-        [~jnp.isfinite(run.gradient).all(), ~run.converged, out_of_digits & ~nearest],
-        [Status.IMPRECISE.value, Status.MAX_STEPS.value, Status.IMPRECISE.value],
-    ).astype(jnp.int32)
-    finished = solved | nearest | (status != Status.CONVERGED)
-    softness = dual.softness / jnp.where(run.steps <= 2, 1e4, 1e2).astype(slack.dtype)
+    nearest = (room < eps**0.5 * misfit) & (misfit > 1)
+    unreachable = (
+        (room < 0.3 * misfit) & (misfit > 1) & ((dual.lam == 0) | (not problem.terms.smooth))
+    )
+    passable = tight | nearest | unreachable | jnp.all(slack <= eps**0.5 * spread + eps**0.7)
+    status = jnp.where(passable, Status.CONVERGED.value, Status.IMPRECISE.value)
+    status = jnp.where(run.converged, status, Status.MAX_STEPS.value).astype(jnp.int32)
+    solution = Solution(run.params, run.scores, anchor, dual.softness, status, steps)
+
+    size = problem.terms.regulariser.size(problem.weights, run.scores)
+    sound = (run.state.metric.rounding < max(eps**0.25, 1e-3) * size) & ~_lost(run)
+    solution: Any = optax.tree.where(sound, solution, before.solution._replace(steps=steps))
+    softness = dual.softness / jnp.where(run.steps <= 2, 1e3, 1e2).astype(slack.dtype)
     softness = jnp.where(softness < (dual.ridge - dual.softness) / 10, 0, softness)
-    softness = jnp.where(finished | (slack <= 30 * eps), dual.softness, softness)
-    return Solution(run.params, run.scores, anchor, softness, status, steps), finished
+    finished = (tight & settled) | nearest | ~run.converged | ~sound
+    return _Rounds(solution, jnp.where(tight, dual.softness, softness), finished)
 
 
 def _room_to_improve(problem: Problem, scores: Scores) -> Scalar:
     highest = scores.max(where=problem.weights > 0, initial=-jnp.inf)
     return highest - matmul(problem.node_weights(scores), scores)
-
-
-def _mean_density(problem: Problem, scores: Scores) -> Scalar:
-    """E[ρ² / φ*''], the squared size of the density in the norm of `Metric.decrement`."""
-    regulariser = problem.terms.regulariser
-    density, curvature = regulariser.density(scores), regulariser.curvature(scores)
-    return matmul(problem.weights, density * density / jnp.where(curvature > 0, curvature, 1))
