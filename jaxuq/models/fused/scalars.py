@@ -1,0 +1,255 @@
+"""Formulas on scalars, simplified as they are built.
+
+A scalar is a Python number, when its value is known, or a `Node`. Folding the known zeros is what
+makes a Jacobian sparse. Here `0 * a` is zero whatever `a` is, as in any sparse matrix product.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+# Reals and bools differ between samples. Indices and flags steer the loops, so the samples that
+# run in lockstep share them.
+Kind: TypeAlias = Literal["real", "bool", "index", "flag"]
+Scalar: TypeAlias = Any
+
+
+class Unsupported(NotImplementedError):
+    """The fused kernel cannot run this model or option. The message gives the reason."""
+
+
+class Node:
+    """One operation. It is `steady` if its value stays the same throughout a solve."""
+
+    __slots__ = ("args", "kind", "op", "steady")
+
+    def __init__(self, op: str, kind: Kind, *args: Scalar, steady: bool = True) -> None:
+        self.op, self.args = op, args
+        self.kind: Kind = kind
+        self.steady = steady and all(arg.steady for arg in args if type(arg) is Node)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A formula has no value until the kernel runs.")
+
+    def __add__(self, other: Scalar) -> Scalar:
+        return add(self, other)
+
+    def __sub__(self, other: Scalar) -> Scalar:
+        return subtract(self, other)
+
+    def __rsub__(self, other: Scalar) -> Scalar:
+        return subtract(other, self)
+
+    def __mul__(self, other: Scalar) -> Scalar:
+        return multiply(self, other)
+
+    def __truediv__(self, other: Scalar) -> Scalar:
+        return divide(self, other)
+
+    def __rtruediv__(self, other: Scalar) -> Scalar:
+        return divide(other, self)
+
+    def __neg__(self) -> Scalar:
+        return negate(self)
+
+    def __abs__(self) -> Scalar:
+        return call("fabs", self)
+
+    def __lt__(self, other: Scalar) -> Scalar:
+        return compare("lt", self, other)
+
+    def __le__(self, other: Scalar) -> Scalar:
+        return compare("le", self, other)
+
+    def __gt__(self, other: Scalar) -> Scalar:
+        return compare("lt", other, self)
+
+    def __ge__(self, other: Scalar) -> Scalar:
+        return compare("le", other, self)
+
+    def __and__(self, other: Scalar) -> Scalar:
+        return both(self, other)
+
+    def __or__(self, other: Scalar) -> Scalar:
+        return either(self, other)
+
+    def __invert__(self) -> Scalar:
+        return invert(self)
+
+    __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
+
+
+# Functions of the C library, by their names there.
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("fabs", "floor", "ceil", "trunc", "rint", "fmod")},
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
+    **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
+    **{"sqrt": np.sqrt, "cbrt": np.cbrt, "pow": np.pow, "erf": math.erf, "erfc": math.erfc},
+}
+
+
+def is_known(a: Scalar) -> bool:
+    return type(a) is not Node
+
+
+def is_zero(a: Scalar) -> bool:
+    return type(a) is not Node and a == 0
+
+
+def is_load(a: Scalar, cells: Any) -> bool:
+    return type(a) is Node and a.op == "load" and a.args[0] is cells
+
+
+def _is_negation(a: Scalar) -> bool:
+    return type(a) is Node and a.op == "neg"
+
+
+def _arithmetic(op: str, a: Scalar, b: Scalar) -> Node:
+    return Node(op, (b if is_known(a) else a).kind, a, b)
+
+
+def add(a: Scalar, b: Scalar) -> Scalar:
+    if type(a) is not Node:
+        if type(b) is not Node:
+            return a + b
+        a, b = b, a
+    return a if is_zero(b) else _arithmetic("add", a, b)
+
+
+def subtract(a: Scalar, b: Scalar) -> Scalar:
+    if is_known(b):
+        return add(a, -b)
+    return negate(b) if is_zero(a) else _arithmetic("sub", a, b)
+
+
+def negate(a: Scalar) -> Scalar:
+    if is_known(a):
+        return -a
+    return a.args[0] if _is_negation(a) else Node("neg", "real", a)
+
+
+def multiply(a: Scalar, b: Scalar) -> Scalar:
+    if type(a) is not Node:
+        if type(b) is not Node:
+            return a * b
+        a, b = b, a
+    if type(b) is not Node:
+        if b == 0:
+            return b
+        if abs(b) == 1:
+            return a if b == 1 else negate(a)
+    return _arithmetic("mul", a, b)
+
+
+def divide(a: Scalar, b: Scalar) -> Scalar:
+    """Divide, by way of the reciprocal where that can be computed once for a whole solve."""
+    if is_known(b):
+        with np.errstate(all="ignore"):
+            return float(np.divide(a, b)) if is_known(a) else multiply(a, float(np.divide(1, b)))
+    if is_zero(a):
+        return a
+    if b.steady and not (is_known(a) or a.steady):
+        return multiply(a, Node("div", "real", 1.0, b))
+    return Node("div", "real", a, b)
+
+
+def call(name: str, *args: Scalar) -> Scalar:
+    if all(map(is_known, args)):
+        with np.errstate(all="ignore"):
+            return float(FUNCTIONS[name](*args))
+    return Node(name, "real", *args)
+
+
+def power(a: Scalar, exponent: Scalar) -> Scalar:
+    if is_known(a) or not is_known(exponent) or abs(exponent) > 64 or exponent % 0.5:
+        return call("pow", a, exponent)
+    if exponent < 0:
+        return divide(1.0, power(a, -exponent))
+    if exponent < 1:
+        return call("sqrt", a) if exponent else 1.0
+    if exponent % 2:
+        return multiply(a, power(a, exponent - 1))
+    half = power(a, exponent // 2)
+    return multiply(half, half)
+
+
+def compare(op: str, a: Scalar, b: Scalar) -> Scalar:
+    """`op` is one of lt, le, eq and ne."""
+    if is_known(a) and is_known(b):
+        return bool(getattr(operator, op)(a, b))
+    return Node(op, "flag" if (b if is_known(a) else a).kind == "index" else "bool", a, b)
+
+
+def both(a: Scalar, b: Scalar) -> Scalar:
+    if is_known(a):
+        a, b = b, a
+    return (a if b else False) if is_known(b) else Node("and", a.kind, a, b)
+
+
+def either(a: Scalar, b: Scalar) -> Scalar:
+    if is_known(a):
+        a, b = b, a
+    return (True if b else a) if is_known(b) else Node("or", a.kind, a, b)
+
+
+def invert(a: Scalar) -> Scalar:
+    return (not a) if is_known(a) else Node("not", a.kind, a)
+
+
+def is_bool(a: Scalar) -> bool:
+    return isinstance(a, bool) if is_known(a) else a.kind == "bool"
+
+
+def where(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    if is_known(condition):
+        return a if condition else b
+    if a is b or (is_known(a) and is_known(b) and a == b):
+        return a
+    return Node("select", "bool" if is_bool(a) else "real", condition, a, b)
+
+
+def anywhere(condition: Node) -> Node:
+    """Whether `condition` holds for any of the samples that run in lockstep."""
+    return Node("any", "flag", condition)
+
+
+def is_finite(a: Scalar) -> Scalar:
+    return abs(a) < math.inf
+
+
+def larger(a: Scalar, b: Scalar) -> Scalar:
+    """The maximum in one instruction: `a` if either is NaN."""
+    return where(a < b, b, a)
+
+
+def smaller(a: Scalar, b: Scalar) -> Scalar:
+    """The minimum in one instruction: `a` if either is NaN."""
+    return where(b < a, b, a)
+
+
+def total(terms: Iterable[Scalar]) -> Scalar:
+    """A sum. A long one is split in four, so that its additions need not wait for each other."""
+    terms = [term for term in terms if not is_zero(term)]
+    if len(terms) >= 12:
+        a, b, c, d = (functools.reduce(add, terms[start::4]) for start in range(4))
+        return (a + b) + (c + d)
+    return functools.reduce(add, terms, 0.0)
+
+
+def nodes_of(formulas: Iterable[Scalar]) -> set[Node]:
+    """Every node that the formulas depend on."""
+    found, pending = set(), list(formulas)
+    while pending:
+        if type(node := pending.pop()) is Node and node not in found:
+            found.add(node)
+            pending += node.args
+    return found
+
+
+def count_operations(formulas: Iterable[Scalar]) -> int:
+    return sum(node.op != "load" and not node.steady for node in nodes_of(formulas))

@@ -1,0 +1,54 @@
+"""Run the CUDA build without a GPU: its source goes through the host's C++ compiler."""
+
+import ctypes
+import subprocess
+import types
+
+import numpy as np
+
+_DEVICE = """
+#include <cstring>
+#include <math.h>
+#define __global__
+#define __constant__ static const
+#define __launch_bounds__(threads)
+static struct { long long x; } blockIdx, threadIdx;
+static double __longlong_as_double(long long bits) {
+  double value;
+  std::memcpy(&value, &bits, 8);
+  return value;
+}
+"""
+_LAUNCH = """
+extern "C" void launch(long long blocks, long long threads,
+                       real* inputs, real* shared, real* outputs, real* status, long long count) {
+  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++)
+    for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++)
+      solve(inputs, shared, outputs, status, count);
+}
+"""
+
+
+def cupy_on_the_host(folder):
+    """A stand-in for CuPy: NumPy, and a `RawKernel` that runs its threads one after another."""
+
+    class RawKernel:
+        def __init__(self, source, name):
+            self.source = source
+
+        def compile(self):
+            library = folder / f"{len(list(folder.iterdir()))}.so"
+            command = ["g++", "-O0", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+            subprocess.run(command, input=_DEVICE + self.source + _LAUNCH, text=True, check=True)
+            self.launch = ctypes.CDLL(str(library)).launch
+
+        def __call__(self, grid, block, arguments):
+            *arrays, count = arguments
+            pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
+            sizes = map(ctypes.c_longlong, (*grid, *block))
+            self.launch(*sizes, *pointers, ctypes.c_longlong(count))
+
+    module = types.ModuleType("cupy")
+    module.__getattr__ = lambda name: getattr(np, name)
+    module.RawKernel = RawKernel
+    return module

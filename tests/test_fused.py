@@ -1,0 +1,355 @@
+"""The fused kernel against closed forms, SciPy and the Diffrax path."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fused_tools import cupy_on_the_host
+from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+
+import jaxuq as uq
+from jaxuq.models.fused import FusedSolver, Unsupported, cache, cpu
+from jaxuq.models.fused import solver as solver_module
+from jaxuq.models.fused.build import build
+from jaxuq.models.fused.parameters import split
+from jaxuq.models.fused.print_cuda import print_cuda
+from jaxuq.models.status import Status
+from jaxuq.models.tableaus import RODAS5P
+
+pytest.importorskip("llvmlite")
+
+TIMES = np.array([0.5, 1.0, 2.0])
+
+
+@pytest.fixture(autouse=True)
+def empty_caches(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXUQ_CACHE_DIR", str(tmp_path / "kernels"))
+    solver_module._kernel_or_reason.cache_clear()
+
+
+def fused(model, x, only=None):
+    x = np.asarray(x)
+    return FusedSolver(model, x, only)(x)
+
+
+def by_diffrax(model, x):
+    return jax.jit(jax.vmap(lambda row: model.solve(row)))(x)
+
+
+def decay(t, y, x):
+    return -x * y
+
+
+def decay_model(**options):
+    return uq.ODEModel(decay, 1.0, TIMES, **{"solver": diffrax.Tsit5(), **options})
+
+
+def rates(n=11, dtype=float):
+    return np.linspace(0.1, 2, n, dtype=dtype)[:, None]
+
+
+def robertson(t, y, x):
+    a, b, c = x[0] * y[0], x[1] * y[1] ** 2, x[2] * y[1] * y[2]
+    return jnp.array([c - a, a - b - c, b])
+
+
+def generated(seed, solver):
+    """A random sparse field with doses, and inputs of which the first three must fail."""
+    rng = np.random.default_rng(seed)
+    size = int(rng.integers(2, 4) if seed % 4 < 2 else rng.integers(8, 14))
+    coupling = rng.normal(size=(size, size)) * (rng.random((size, size)) < 3 / size)
+    damping = 10 ** rng.uniform(-1, 4 if isinstance(solver, uq.Rodas5P) else 0.5, size)
+    partners = rng.integers(size, size=size)
+    shapes = [
+        jnp.tanh,
+        jnp.sin,
+        lambda y: y / (1 + y * y),
+        lambda y: jnp.exp(-y * y),
+        jax.nn.softplus,
+    ]
+    first, second = (shapes[i] for i in rng.integers(len(shapes), size=2))
+
+    def field(t, y, x):
+        slope = x[0] * coupling @ first(y) - damping * y + second(y[partners]) * jnp.cos(x[1] * t)
+        return slope.at[0].add(x[2] * y[0] ** 3 + jnp.sqrt(x[3]))
+
+    events = [
+        uq.Bolus(rng.uniform(0, 2, 2), lambda x: x[0], size - 1),
+        uq.Infusion(0.2, rng.uniform(0.3, 3), 0.7, 1),
+        uq.Switch(1.0, lambda t, y, x: 0.5 * field(t, y, x)),
+    ]
+    model = uq.ODEModel(
+        field,
+        lambda x: x[1] * np.linspace(1, 0, size),
+        rng.permutation([0.0, 0.4, 1.0, 1.0, 2.5]),
+        observe=lambda ys, x: x[1] * ys[:, ::2] ** 2,
+        solver=solver,
+        events=[event for event in events if rng.random() < 0.6],
+    )
+    x = rng.uniform([0.1, 0.5, -1, 0], [2, 3, 0, 1], (21, 4))
+    x[0, 0], x[1, 3], x[2, 2] = np.nan, -1, 1e6
+    return model, x
+
+
+def assert_same(found, expected, rtol=1e-9):
+    np.testing.assert_array_equal(found[1], expected[1])
+    np.testing.assert_allclose(found[0], expected[0], rtol=rtol, atol=rtol * np.nanmax(expected[0]))
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))]
+)
+def test_generated_fields_agree_with_the_diffrax_path(seed):
+    model, x = generated(seed, uq.Rodas5P() if seed % 2 else diffrax.Tsit5())
+    u, status = fused(model, x)
+    assert status.tolist() == [Status.BAD_INPUT] * 2 + [Status.STALLED] + [Status.OK] * 18
+    assert_same((u, status), by_diffrax(model, x), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "solver", [diffrax.Dopri8(), diffrax.Bosh3(), diffrax.Heun(), uq.Rodas5P()], ids=repr
+)
+def test_a_forced_equation_matches_its_closed_form(solver):
+    model = uq.ODEModel(lambda t, y, x: jnp.cos(t) - x * y, 0.0, TIMES, solver=solver, rtol=1e-8)
+    k = rates()
+    exact = (k * np.cos(TIMES) + np.sin(TIMES) - k * np.exp(-k * TIMES)) / (1 + k**2)
+    np.testing.assert_allclose(fused(model, k)[0], exact, atol=1e-7)
+
+
+def test_stiff_rows_are_handed_over_and_match_scipy():
+    times = np.array([1.0, 1e3, 1e11])
+    x = np.array([[0.04, 3e7, 1e4], [1e-12, 1e-12, 1e-12], [0.4, 3e6, 1e4]])
+    model = uq.ODEModel(robertson, [1.0, 0, 0], times)
+    assert fused(model, x, only=0)[1].tolist() == [Status.STIFF, Status.OK, Status.STIFF]
+    u, status = fused(model, x)
+    assert not status.any()
+    for row, (k1, k2, k3) in zip(u, x, strict=True):
+        changes = np.array([[-k1, 0, k3], [k1, -k2, -k3], [0, k2, 0]])
+        exact = solve_ivp(
+            lambda t, y, changes=changes: changes @ [y[0], y[1] ** 2, y[1] * y[2]],
+            *((0, times[-1]), [1, 0, 0], "LSODA", times),
+            rtol=1e-10,
+            atol=1e-22,
+        )
+        np.testing.assert_allclose(row, exact.y.T.ravel(), rtol=1e-4, atol=1e-22)
+
+
+def test_every_way_to_fail_has_the_flag_of_the_diffrax_path():
+    model = uq.ODEModel(
+        lambda t, y, x: x[0] * y**2 + jnp.cos(x[1] * t),
+        1.0,
+        TIMES,
+        observe=lambda ys, x: ys * jnp.sqrt(x[2]),
+        solver=diffrax.Tsit5(),
+        max_steps=2000,
+    )
+    x = np.array([[-1, 1, 1], [np.inf, 1, 1], [9, 1, 1], [-1, 1e5, 1], [-1, 1, -1]])
+    found = fused(model, x)
+    assert found[1].tolist() == list(range(5))
+    assert_same(found, by_diffrax(model, x))
+
+
+def test_a_zero_pivot_rejects_the_step():
+    # With y = 0 the first step is a thousandth of the span, where 1 − hγx vanishes or nearly so.
+    def field(t, y, x):
+        return jnp.array([x[0] * (y[0] + y[1]) + 1, -4 * x[0] * (y[0] + y[1])])
+
+    k = (1 + np.array([[0], [1e-15], [1e-13], [1e-9]])) / (1e-3 * RODAS5P.gamma)
+    u, status = fused(uq.ODEModel(field, [0.0, 0.0], 1.0, solver=uq.Rodas5P()), k)
+    lag = 1 / (9 * k)
+    assert not status.any()
+    np.testing.assert_allclose(u, np.hstack([4 / 3 - lag, -4 / 3 + 4 * lag]), rtol=1e-6)
+
+
+def test_a_row_does_not_depend_on_its_neighbours_or_its_thread():
+    x = rates(70)
+    solver = FusedSolver(decay_model(), x)
+    with ThreadPoolExecutor(4) as pool:
+        parts = list(pool.map(solver, np.split(x, [1, 1, 18, 50])))
+    np.testing.assert_array_equal(np.vstack([u for u, _ in parts]), solver(x)[0])
+    np.testing.assert_array_equal(solver(x[::-3])[0], solver(x)[0][::-3])
+    with pytest.raises(ValueError, match="`x` must be float64 with 1 columns"):
+        solver(x.astype(np.float32))
+
+
+@pytest.mark.parametrize("solver", [diffrax.Tsit5(), uq.Rodas5P()], ids=repr)
+def test_float32(float32, solver):
+    x = rates(dtype=np.float32)
+    u, _ = fused(decay_model(solver=solver), x)
+    assert u.dtype == np.float32
+    np.testing.assert_allclose(u, np.exp(-x * TIMES), rtol=3e-5)
+
+
+def test_under_jit_and_vmap():
+    model, x = decay_model(), rates(12).reshape(2, 6, 1)
+    u, _ = eqx.filter_jit(lambda m, x: jax.vmap(lambda rows: FusedSolver(m, rows)(rows))(x))(
+        model, x
+    )
+    np.testing.assert_allclose(u, np.exp(-x * TIMES), rtol=1e-5)
+
+
+class Linear(eqx.Module):
+    matrix: jax.Array
+    speed: jax.Array
+
+    def __call__(self, t, y, x):
+        return self.speed * x * (self.matrix @ y)
+
+
+def test_new_array_values_give_new_answers_from_the_same_kernel():
+    def check(matrix, speed, y0, times):
+        field = Linear(jnp.array(matrix), jnp.array(speed))
+        model, x = uq.ODEModel(field, y0, times, solver=uq.Rodas5P(), rtol=1e-9), rates(1)
+        solver = FusedSolver(model, x)
+        seconds = solver.compile_seconds
+        exact = [expm(speed * x[0] * t * np.array(matrix)) @ y0 for t in times]
+        np.testing.assert_allclose(solver(x)[0][0], np.ravel(exact), rtol=1e-7)
+        return seconds
+
+    assert check([[-1.5, 0], [1, -2]], 1.0, [1.0, 0], [1.0, 2]) > 0
+    assert check([[-0.3, 0], [7, -1]], 0.5, [2.0, 3], [0.1, 9]) == 0
+    assert check([[-0.3, 2], [7, -1]], 0.5, [2.0, 3], [0.1, 9]) > 0
+    check([[-3.0, 2], [1, -1]], 0.5, [2.0, 3], [0.1, 9])
+    check([[-4.0, 2], [1, -1]], 0.5, [2.0, 3], [9.0, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (lambda: jnp.sin, "not an ODEModel"),
+        (lambda: decay_model(solver=diffrax.Kvaerno5()), "solver is Kvaerno5"),
+        (lambda: decay_model(observe=lambda ys, x: jnp.median(ys)), "`sort`"),
+        (lambda: uq.ODEModel(decay, np.ones(300), TIMES), "300 states"),
+    ],
+)
+def test_what_it_cannot_run_is_refused_with_the_reason(model, reason):
+    with pytest.raises(Unsupported, match=reason):
+        fused(model(), rates())
+
+
+def test_a_missing_compiler_is_a_reason(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
+    monkeypatch.setattr(cpu, "_host", cpu._Host)
+    with pytest.raises(Unsupported, match=r"jaxuq\[fused\]"):
+        fused(decay_model(), rates())
+
+
+def program_of(model, dim, dtype=np.float64):
+    return build(split(model, dim, dtype)[0], model.methods[0])
+
+
+def test_no_name_of_the_users_reaches_the_source():
+    def secret(t, y, x):
+        with jax.named_scope("secret"):
+            return -x * y
+
+    model = uq.ODEModel(jax.jit(secret), 1.0, TIMES, observables="secret")
+    program, dtype = program_of(model, 1), np.dtype(float)
+    assert "secret" not in cpu.CpuKernel(program, dtype)._source + print_cuda(program, dtype)
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:100], lambda b: b[:-1] + b"x", lambda b: b""])
+def test_the_disk_cache_is_used_unless_it_is_damaged(damage):
+    def run():
+        solver_module._kernel_or_reason.cache_clear()
+        solver = FusedSolver(decay_model(), rates())
+        seconds = solver.compile_seconds
+        np.testing.assert_allclose(solver(rates())[0], np.exp(-rates() * TIMES), rtol=1e-5)
+        return seconds
+
+    assert run() > 0 == run()
+    (path,) = cache.directory().iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert run() > 0 == run()
+
+
+def test_a_cache_that_cannot_be_written_is_no_obstacle():
+    cache.directory().write_text("a file in the way")
+    assert not fused(decay_model(), rates())[1].any()
+
+
+def test_the_cache_is_bounded_and_spares_other_files(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_FILES", 3)
+    cache.directory().mkdir()
+    (cache.directory() / "mine.kernel").write_text("keep")
+    for number in range(6):
+        cache.write(cache.key_of(str(number)), b"code")
+    assert len(list(cache.directory().iterdir())) == 4
+    assert (cache.directory() / "mine.kernel").exists()
+
+
+WRITER = """
+import runpy, sys
+cache = runpy.run_path(sys.argv[1])
+key = cache["key_of"]("one")
+for _ in range(150):
+    cache["write"](key, sys.argv[2].encode() * 100_000)
+    assert cache["read"](key) in (b"a" * 100_000, b"b" * 100_000, b"c" * 100_000)
+"""
+
+
+def test_processes_that_write_at_once_never_see_half_a_kernel():
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, cache.__file__, c]) for c in "abc"]
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    assert len(list(cache.directory().iterdir())) == 1
+
+
+SECOND_PROCESS = """
+import sys, jax, numpy as np, jaxuq as uq
+from jaxuq.models.fused import FusedSolver
+assert not {"numba", "llvmlite", "cupy"} & set(sys.modules)
+jax.config.update("jax_enable_x64", True)
+x = np.ones((1, 1))
+solver = FusedSolver(uq.ODEModel(lambda t, y, x: -x * y, 1.0, [0.5, 1, 2], solver=uq.Rodas5P()), x)
+assert solver.compile_seconds == 0
+assert abs(solver(x)[0][0, 1] - np.exp(-1)) < 1e-6
+"""
+
+
+def test_another_process_finds_the_kernel():
+    fused(decay_model(solver=uq.Rodas5P()), rates())
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    root = Path(uq.__file__).parents[1]
+    subprocess.run([sys.executable, "-c", SECOND_PROCESS], env=environment, cwd=root, check=True)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.parametrize("seed", [0, 3])
+def test_cuda_source_run_on_the_host_agrees(seed, monkeypatch, tmp_path):
+    model, x = generated(seed, uq.Rodas5P() if seed % 2 else None)
+    expected = fused(model, x)
+    monkeypatch.setitem(sys.modules, "cupy", cupy_on_the_host(tmp_path))
+    monkeypatch.setattr(solver_module, "_platform", lambda x: "cuda")
+    solver = FusedSolver(model, x)
+    assert_same(solver._run(x, solver._shared), expected, rtol=1e-6)
+    assert solver.compile_seconds == 0
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize(("seed", "dtype"), [(0, np.float64), (3, np.float32)])
+def test_cuda_source_compiles(seed, dtype, tmp_path):
+    model, _ = generated(seed, uq.Rodas5P() if seed % 2 else None)
+    (tmp_path / "k.cu").write_text(print_cuda(program_of(model, 4, dtype), np.dtype(dtype)))
+    subprocess.run(["nvcc", "-arch=sm_90", "-ptx", "k.cu"], cwd=tmp_path, check=True)
+    assert ".entry solve" in (tmp_path / "k.ptx").read_text()
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
+@pytest.mark.parametrize("seed", range(4))
+def test_on_a_gpu(seed):
+    pytest.importorskip("cupy")
+    model, x = generated(seed, uq.Rodas5P() if seed % 2 else None)
+    on_device = jnp.asarray(x)
+    found = FusedSolver(model, on_device)(on_device)
+    assert found[0].devices() == on_device.devices()
+    assert_same(found, by_diffrax(model, x), rtol=1e-6)
