@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxuq._checks import as_rows, is_traced
 from jaxuq.ensemble.ensemble import Ensemble, Model, as_share, too_many_dropped
 from jaxuq.ensemble.evaluate import Runs, run
 from jaxuq.models.ode import ODEModel
-from jaxuq.models.status import Status, explain
+from jaxuq.models.status import Status, explain, tally
 from jaxuq.priors.base import Method, Prior
 
 
@@ -55,7 +54,7 @@ def push_forward(
 def _raise_if_many_failed(runs: Runs, max_dropped: float) -> None:
     if is_traced(runs.status):
         return
-    status = np.asarray(runs.status)
-    share = np.count_nonzero(status != Status.OK) / status.size
+    counts = tally(runs.status).tolist()
+    share = (sum(counts) - counts[Status.OK]) / sum(counts)
     if share > max_dropped or share == 1:
-        raise ValueError(too_many_dropped(share, max_dropped, explain(status, runs.u.dtype)))
+        raise ValueError(too_many_dropped(share, max_dropped, explain(counts, runs.u.dtype)))

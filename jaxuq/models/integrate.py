@@ -1,14 +1,13 @@
 """The adaptive loop for one sample, written so that `vmap` makes it fast."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
-from jax.tree import map as each
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq.models.loops import run_reversibly, run_while, select
@@ -19,8 +18,6 @@ from jaxuq.models.tolerances import Tolerances
 SAFETY, SHRINK, GROW = 0.9, 0.1, 10.0
 # A sample is stiff once h|λ| has passed the first for that many steps, with that many to go.
 STIFF_STEP, STIFF_COUNT, STIFF_STEPS_LEFT = 1.5, 12, 400
-# One array for each state puts the samples along SIMD lanes, but takes longer to compile.
-_MOST_STATES_TO_SPLIT = 0
 
 
 class Problem(eqx.Module):
@@ -49,7 +46,7 @@ class Method(eqx.Module):
 
 class _Progress(NamedTuple):
     y: State
-    slope: State
+    slope: State | None
     peak: State
     elapsed: Array
     h: Array
@@ -68,20 +65,17 @@ def integrate(
 ) -> tuple[Float[Array, "segments states"], Int[Array, ""]]:
     """The state after each segment, and a `Status`. A sample that is not `wanted` takes no step."""
     y0, jumps, inflows = problem.setup(problem.x)
-    split = is_explicit(method.solver) and y0.size <= _MOST_STATES_TO_SPLIT
-    to_state, to_vector = (tuple, jnp.stack) if split else (jnp.asarray, jnp.asarray)
     sizes = jnp.abs(stop_gradient(y0))
-    tolerances = tolerances._replace(atol=to_state(jnp.broadcast_to(tolerances.atol, y0.shape)))
     seed = sizes.min(where=sizes > 0, initial=jnp.inf)
 
     def cross(progress: _Progress, row: tuple[Any, ...]) -> tuple[_Progress, Array]:
         start, stop, regime, jump, inflow = row
 
         def field(elapsed: Array, y: State) -> State:
-            slope = problem.field(regime, _inside(start, stop, elapsed), to_vector(y), problem.x)
-            return to_state(slope if inflow is None else slope + inflow)
+            slope = problem.field(regime, _inside(start, stop, elapsed), y, problem.x)
+            return slope if inflow is None else slope + inflow
 
-        def jacobian(elapsed: Array, y: Array) -> Array:
+        def jacobian(elapsed: Array, y: State) -> Array:
             if problem.jacobian is None:
                 return jax.jacfwd(field, 1)(elapsed, y)
             return problem.jacobian(regime, _inside(start, stop, elapsed), y, problem.x)
@@ -89,14 +83,13 @@ def integrate(
         left = problem.stops[-1] - start
         segment = _Segment(method, tolerances, field, jacobian, seed, stop - start, left)
         progress = segment.cross(progress, reversible)
-        if jump is not None:
-            progress = progress._replace(y=each(jnp.add, progress.y, to_state(jump)))
-        return progress, to_vector(progress.y)
+        progress = progress if jump is None else progress._replace(y=progress.y + jump)
+        return progress, progress.y
 
     usable = wanted & jnp.isfinite(y0).all() & jnp.isfinite(problem.x).all()
     status = jnp.where(usable, Status.OK, Status.BAD_INPUT).astype(jnp.int32)
-    zero, none = jnp.zeros((), y0.dtype), jnp.int32(0)
-    progress = _Progress(to_state(y0), None, to_state(sizes), zero, zero, none, none, status)
+    zero, none = jnp.zeros_like(seed), jnp.zeros_like(status)
+    progress = _Progress(y0, None, sizes, zero, zero, none, none, status)
     rows = problem.starts, problem.stops, problem.regimes, jumps, inflows
     progress, ys = jax.lax.scan(jax.checkpoint(cross) if reversible else cross, progress, rows)
     return ys, progress.status
@@ -110,11 +103,11 @@ def _inside(start: Array, stop: Array, elapsed: Array) -> Array:
 
 
 def _largest(state: State) -> Array:
-    return reduce(jnp.maximum, [jnp.abs(leaf).max() for leaf in jax.tree.leaves(state)])
+    return jnp.abs(state).max()
 
 
 def _squared_norm(state: State, weights: State) -> Array:
-    return reduce(jnp.add, jax.tree.leaves(each(lambda v, w: ((v * w) ** 2).sum(), state, weights)))
+    return ((state * weights) ** 2).sum()
 
 
 class _Segment(NamedTuple):
@@ -143,7 +136,7 @@ class _Segment(NamedTuple):
         slope = self.field(elapsed, progress.y)
         size, speed, length = stop_gradient((_largest(progress.y), _largest(slope), self.length))
         guess = jnp.where(size > 0, jnp.minimum(0.05 * size / speed, 0.1 * length), 1e-3 * length)
-        finite = reduce(jnp.logical_and, [jnp.isfinite(s).all() for s in jax.tree.leaves(slope)])
+        finite = jnp.isfinite(slope).all()
         undefined = (progress.status == Status.OK) & (length > 0) & ~finite
         # Seeds far below the speed would make the guess vanish.
         guess = jnp.maximum(guess, jnp.finfo(guess.dtype).eps * length)
@@ -174,10 +167,8 @@ class _Segment(NamedTuple):
 
     def _allowance(self, size: State, peak: State) -> State:
         tol = self.tolerances
-        floor = tol.floor(self.seed, _largest(peak))
-        return each(
-            lambda y, p, a: tol.rtol * y + tol.of_peak * p + a + floor, size, peak, tol.atol
-        )
+        shared = tol.floor(self.seed, _largest(peak))
+        return tol.rtol * size + tol.of_peak * peak + tol.atol + shared
 
     def _step(self, progress: _Progress) -> _Progress:
         h, last = self._plan(progress)
@@ -209,18 +200,12 @@ class _Segment(NamedTuple):
         """Whether to accept a trial, and the next step size, the counters and the status."""
         length, eps = stop_gradient(self.length), jnp.finfo(h.dtype).eps
         running, brief = self._unfinished(progress), self.tolerances.brief
-        size = each(lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b)), progress.y, trial.y)
-        peak = each(jnp.maximum, progress.peak, size)
+        size = jnp.maximum(jnp.abs(progress.y), jnp.abs(trial.y))
+        peak = jnp.maximum(progress.peak, size)
         is_brief = h <= brief * (progress.elapsed + brief * length)
-        weights = each(
-            lambda allowed, old_peak: jnp.where(is_brief & (old_peak == 0), 0, 1 / allowed),
-            self._allowance(size, peak),
-            progress.peak,
-        )
+        weights = jnp.where(is_brief & (progress.peak == 0), 0, 1 / self._allowance(size, peak))
         # Adding 0 y turns an infinite state, whose weight is zero, into a rejection.
-        error = each(lambda error, y: error + 0 * y, trial.error, trial.y)
-        states = sum(leaf.size for leaf in jax.tree.leaves(error))
-        squared = _squared_norm(error, weights) / states
+        squared = _squared_norm(trial.error + 0 * trial.y, weights) / len(size)
         accepted = running & (squared <= 1)
 
         # XLA vectorises the logarithm in float32 only, and a step size needs no more.

@@ -15,7 +15,7 @@ from jaxuq.models.events import Event, Schedule, changes_field
 from jaxuq.models.integrate import Method, Problem
 from jaxuq.models.rodas5p import Rodas5P
 from jaxuq.models.solve import solve
-from jaxuq.models.status import Status, explain
+from jaxuq.models.status import Status, explain, tally
 from jaxuq.models.tolerances import Tolerances
 
 VectorField = Callable[[Any, Any, Any], Any]
@@ -87,7 +87,8 @@ class ODEModel(eqx.Module):
         """The readings for one input. A failed solve is an error, or NaN under a transformation."""
         u, status = _solve_one(Packed(self), as_vector(x, "x"))
         if not is_traced(u, status) and int(status) != Status.OK:
-            raise RuntimeError(f"The model failed at this `x`. {explain(status, u.dtype)}")
+            why = explain(tally(status).tolist(), u.dtype)
+            raise RuntimeError(f"The model failed at this `x`. {why}")
         return u
 
     def solve(

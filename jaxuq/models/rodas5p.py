@@ -23,14 +23,10 @@ _MOST_STATES_TO_INVERT = 48
 SMALLEST_PIVOT = 1e-3
 
 
-def combine(weights: Sequence[float] | np.ndarray, vectors: Sequence[Any]) -> Any:
-    """Σ weights[i] vectors[i] over the vectors given, which may be PyTrees."""
-
-    def total(*leaves: Array) -> Array:
-        terms = [float(w) * leaf for w, leaf in zip(weights, leaves, strict=False) if w]
-        return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(leaves[0])
-
-    return jax.tree.map(total, *vectors)
+def combine(weights: np.ndarray, vectors: Sequence[Vector]) -> Vector:
+    """Σ weights[i] vectors[i] over the vectors given, skipping the weights that are zero."""
+    terms = [float(w) * vector for w, vector in zip(weights, vectors, strict=False) if w]
+    return sum(terms[1:], terms[0]) if terms else jnp.zeros_like(vectors[0])
 
 
 def rosenbrock_step(

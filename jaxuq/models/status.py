@@ -3,7 +3,10 @@
 from enum import IntEnum
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Int
 
 
 class Status(IntEnum):
@@ -28,15 +31,20 @@ X64_ADVICE = (
 )
 
 
-def explain(statuses: Any, dtype: Any) -> str:
-    """Say why the runs with these statuses failed."""
-    statuses = np.ravel(statuses)
-    counts = np.bincount(statuses, minlength=len(Status))
+def explain(counts: Any, dtype: Any) -> str:
+    """Say why runs failed, given how many ended in each `Status`."""
+    total = sum(counts)
     sentences = [
-        f"In {counts[status]:,} of {statuses.size:,} runs, {reason}."
-        if statuses.size > 1
+        f"In {counts[status]:,} of {total:,} runs, {reason}."
+        if total > 1
         else f"{reason[0].upper()}{reason[1:]}."
         for status, reason in _REASONS.items()
         if counts[status]
     ]
     return " ".join([*sentences, X64_ADVICE] if dtype == np.float32 else sentences)
+
+
+@jax.jit
+def tally(statuses: Int[Array, "..."]) -> Int[Array, " kinds"]:
+    """How many runs ended in each `Status`."""
+    return jnp.stack([(statuses == kind).sum() for kind in Status])

@@ -5,14 +5,12 @@ from typing import Any, NamedTuple
 
 import diffrax
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxuq.models.rodas5p import Rodas5P, combine, rosenbrock_step
 
-# A vector, or a tuple of its entries.
-State = Any
+State = Float[Array, " states"]
 Field = Callable[[Array, State], State]
 
 
@@ -25,7 +23,7 @@ class Trial(NamedTuple):
 
     y: State
     error: State
-    slope: State = None
+    slope: State | None = None
     secant: tuple[State, State] | None = None
 
 
@@ -40,22 +38,18 @@ def error_order(solver: Any) -> float:
     return order if isinstance(solver, diffrax.AbstractAdaptiveSolver) else order + 1
 
 
-def explicit_step(tableau: Any, field: Field, t: Array, h: Array, y: State, slope: State) -> Trial:
+def explicit_step(tableau: Any, field: Field, t: Array, h: Array, y: State, slope: Any) -> Trial:
     """A Runge–Kutta step, unrolled so that XLA can fuse its stages."""
-
-    def advance(weights: Any) -> State:
-        return jax.tree.map(lambda y, change: y + h * change, y, combine(weights, slopes))
 
     slopes, points = [slope], [y]
     for weights, node in zip(tableau.a_lower, tableau.c, strict=True):
-        points.append(advance(weights))
+        points.append(y + h * combine(weights, slopes))
         slopes.append(field(t + float(node) * h, points[-1]))
-    error = jax.tree.map(lambda change: h * change, combine(tableau.b_error, slopes))
+    error = h * combine(tableau.b_error, slopes)
     if not tableau.fsal:
-        points.append(advance(tableau.b_sol))
+        points.append(y + h * combine(tableau.b_sol, slopes))
         slopes.append(field(t + h, points[-1]))
-    secant = combine((-1, 1), slopes[-2:]), combine((-1, 1), points[-2:])
-    return Trial(points[-1], error, slopes[-1], secant)
+    return Trial(points[-1], error, slopes[-1], (slopes[-1] - slopes[-2], points[-1] - points[-2]))
 
 
 def implicit_step(

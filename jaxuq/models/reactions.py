@@ -1,0 +1,140 @@
+"""Networks of chemical reactions that follow the law of mass action."""
+
+import difflib
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxuq._checks import as_scalar, as_vector, require
+from jaxuq.models.equations import Reaction, parse
+from jaxuq.models.mass_action import MassAction
+from jaxuq.models.mechanisms import freeze
+from jaxuq.models.ode import ODEModel, as_events
+
+
+class ReactionNetwork(eqx.Module):
+    """One-way mass-action reactions between `species`, with nominal rate constants `rates`.
+
+    Make one with `from_equations` or `from_cantera`. `equations` has one entry for each rate
+    constant, no two alike, so it can name the inputs of a prior. `field(t, y, rates)` is the
+    right-hand side, and `field.jacobian` its derivative.
+    """
+
+    rates: Float[Array, " reactions"]
+    species: tuple[str, ...] = eqx.field(static=True)
+    equations: tuple[str, ...] = eqx.field(static=True)
+    field: MassAction = eqx.field(static=True)
+
+    def __init__(self, species: Sequence[str], reactions: Sequence[Reaction], rates: Any) -> None:
+        self.rates = require(rates >= 0, "`rates` must not be negative.", rates)
+        self.species, self.field = tuple(species), MassAction(species, reactions)
+        seen, equations = Counter[str](), []
+        for equation, *_ in reactions:
+            seen[equation] += 1
+            equations.append(equation if seen[equation] == 1 else f"{equation} ({seen[equation]})")
+        self.equations = tuple(equations)
+
+    @staticmethod
+    def from_equations(equations: str | Sequence[str], rates: Any) -> "ReactionNetwork":
+        """Read equations such as "2 B -> B + C", "A + B <=> C", "0 -> A" and "A -> 0".
+
+        A reversible equation takes two rate constants, forward then reverse, either as a pair or
+        one after the other. Species are in order of first appearance.
+        """
+        equations = [equations] if isinstance(equations, str) else list(equations)
+        if not equations:
+            raise ValueError("`equations` is empty.")
+        parsed = [parse(equation) for equation in equations]
+        reactions = [reaction for group in parsed for reaction in group]
+        rates = _as_rates(rates, equations, [len(group) for group in parsed])
+        species = dict.fromkeys(name for r in reactions for name in (*r.reactants, *r.products))
+        return ReactionNetwork(list(species), reactions, rates)
+
+    @staticmethod
+    def from_cantera(
+        mechanism: str | os.PathLike[str] | Any,
+        temperature: float | None = None,
+        pressure: float | None = None,
+    ) -> "ReactionNetwork":
+        """Freeze a Cantera file or `Solution` at a `temperature` in K and a `pressure` in Pa.
+
+        Both default to the mechanism's own state. Units are mol/L and seconds. A reaction whose
+        rate depends on the mixture, as a falloff reaction's does, is refused by name.
+        """
+        species, reactions, rates = freeze(mechanism, temperature, pressure)
+        return ReactionNetwork(species, reactions, as_vector(rates, "mechanism"))
+
+    def model(
+        self,
+        initial: Mapping[str, Any],
+        ts: Any,
+        observe: str | Sequence[str] | None = None,
+        **options: Any,
+    ) -> ODEModel:
+        """The map from the rate constants to the `observe`d species at each time in `ts`.
+
+        Species missing from `initial` start at zero, and by default all are observed. `options`
+        go to `ODEModel`, and their doses may name a species.
+        """
+        if not hasattr(initial, "items"):
+            raise TypeError(f"`initial` must map species to concentrations, but is {initial!r}.")
+        y0: list[Any] = [0.0] * len(self.species)
+        for name, value in initial.items():
+            y0[self._position(name, "initial")] = as_scalar(value, f"initial[{name!r}]")
+        start = as_vector(y0, "initial")
+        start = require(start >= 0, "`initial` must not be negative.", start)
+        observe = self.species if observe is None else observe
+        names = (observe,) if isinstance(observe, str) else tuple(observe)
+        if not 0 < len(set(names)) == len(names):
+            raise ValueError(f"`observe` must name distinct species, but is {observe!r}.")
+        columns = _Columns(tuple(self._position(name, "observe") for name in names))
+        events = [
+            eqx.tree_at(lambda dose: dose.state, event, self._position(state, "state"))
+            if isinstance(state := getattr(event, "state", None), str)
+            else event
+            for event in as_events(options.pop("events", ()))
+        ]
+        return ODEModel(
+            self.field, start, ts, observe=columns, observables=names, events=events, **options
+        )
+
+    def _position(self, name: Any, argument: str) -> int:
+        if name not in self.species:
+            folded = {species.casefold(): species for species in self.species}
+            nearest = difflib.get_close_matches(str(name).casefold(), folded, 5, 0)
+            raise ValueError(
+                f"`{argument}` names {name!r}, which is not in the network. The nearest species "
+                f"are {', '.join(folded[match] for match in nearest)}."
+            )
+        return self.species.index(name)
+
+
+class _Columns(eqx.Module):
+    positions: tuple[int, ...] = eqx.field(static=True)
+
+    def __call__(self, ys: Float[Array, "times states"], x: Any) -> Float[Array, "times observed"]:
+        return ys[:, np.array(self.positions)]
+
+
+def _as_rates(rates: Any, equations: list[str], counts: list[int]) -> Float[Array, " reactions"]:
+    if isinstance(rates, list | tuple) and any(np.ndim(r) for r in rates) or np.ndim(rates) == 2:
+        groups = [as_vector(group, "rates") for group in list(np.asarray(rates, object))]
+        for equation, count, group in zip(equations, counts, groups, strict=False):
+            if group.size != count:
+                raise ValueError(
+                    f"{equation!r} takes {count} of `rates`, but is given {group.size}."
+                )
+        rates = jnp.concatenate(groups)
+    rates = as_vector(rates, "rates")
+    if rates.size != sum(counts):
+        raise ValueError(
+            f"`rates` has {rates.size} values, but `equations` calls for {sum(counts)}: one for "
+            "each one-way equation and two for each reversible one."
+        )
+    return rates
