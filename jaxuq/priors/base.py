@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxuq._checks import as_count, as_key, as_points, as_vector, require_fits
+from jaxuq._checks import as_count, as_key, as_points, as_vector, require, require_fits
 from jaxuq.priors.separable import Separable
 from jaxuq.priors.sobol import sobol, uniform
 from jaxuq.priors.special import inside_cube as inside_cube
@@ -137,3 +137,28 @@ def as_matching_vectors(**arguments: Any) -> list[Float[Array, " d"]]:
         lengths = " and ".join(f"`{name}` has {vector.size}" for name, vector in vectors.items())
         raise ValueError(f"The lengths must match, but {lengths} values.")
     return jnp.broadcast_arrays(*vectors.values())
+
+
+def as_prior(prior: Any, name: str) -> Prior:
+    if not isinstance(prior, Prior):
+        raise TypeError(
+            f"`{name}` must be a prior, such as a Box, but is {prior!r}. `External` adapts another "
+            "library's distribution."
+        )
+    return prior
+
+
+def per_input(value: Any, name: str, dim: int, *, finite: bool = True) -> Float[Array, " d"]:
+    """One value for each input, from a vector or a scalar."""
+    vector = as_vector(value, name, finite=finite)
+    if vector.size not in (1, dim):
+        raise ValueError(f"`{name}` has {vector.size} values, but there are {dim} inputs.")
+    return jnp.broadcast_to(vector, dim)
+
+
+def as_bounds(lower: Any, upper: Any, dim: int) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+    """Corners of a box, in which None and infinity mean no bound."""
+    lower = per_input(-jnp.inf if lower is None else lower, "lower", dim, finite=False)
+    upper = per_input(jnp.inf if upper is None else upper, "upper", dim, finite=False)
+    message = "`lower` must be below `upper` for every input, and neither may be NaN."
+    return require(lower < upper, message, (lower, upper))

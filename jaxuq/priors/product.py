@@ -78,3 +78,18 @@ class Product(Prior):
             return super()._sample(key, n)
         keys = jax.random.split(key, len(self.parts))
         return jnp.hstack([part._sample(k, n) for part, k in zip(self.parts, keys, strict=True)])
+
+    def _sobol_nodes(self, key: PRNGKeyArray, n: int) -> Rows:
+        """Two Sobol sequences side by side would move in step, so only one is used."""
+        if self.uniform_on_cube:
+            return super()._sobol_nodes(key, n)
+        first, *keys = jax.random.split(key, 1 + len(self.parts))
+        on_cube = [part for part in self.parts if part.uniform_on_cube]
+        blocks = iter(())
+        if on_cube:
+            joint = Product(**{f"part {index}": part for index, part in enumerate(on_cube)})
+            blocks = (block for _, block in joint._split(joint._sobol_nodes(first, n)))
+        pairs = zip(self.parts, keys, strict=True)
+        return jnp.hstack(
+            [next(blocks) if p.uniform_on_cube else p._sample(k, n) for p, k in pairs]
+        )

@@ -1,0 +1,22 @@
+"""Run a model on the nodes of a Gauss rule."""
+
+import jax.numpy as jnp
+
+from jaxuq.ensemble.ensemble import Ensemble, Model
+from jaxuq.ensemble.evaluate import run
+from jaxuq.priors.base import Prior, as_prior
+from jaxuq.priors.gauss import gauss_rule
+
+
+def cubature(model: Model, prior: Prior, order: int, *, max_dropped: float = 0.05) -> Ensemble:
+    """Like `push_forward`, on a weighted grid with `order` nodes along each axis, radius or angle.
+
+    In a few dimensions this integrates a smooth model with far fewer runs. Boxes and normal priors
+    get tensor Gauss rules; balls and star-shaped sets get Gauss–Jacobi radii times a rule on the
+    sphere.
+    """
+    if not callable(model):
+        raise TypeError(f"`model` must be a function of x, but is {model!r}.")
+    x, weights = gauss_rule(as_prior(prior, "prior"), order)
+    u, _, model = run(model, jnp.asarray(x))
+    return Ensemble(x, u, weights, prior=prior, model=model, max_dropped=max_dropped)
