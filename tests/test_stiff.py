@@ -35,9 +35,10 @@ def test_rodas5p_has_order_five_and_dense_output_of_order_four():
             [y - forced_solution(t + h), estimate, inside - forced_solution(t + 0.4 * h)]
         )
 
-    np.testing.assert_allclose(
-        np.log2(local_errors(0.02) / local_errors(0.01)), [6, 5, 5], atol=0.25
-    )
+    # The step's error reaches rounding level before the other two settle at their orders.
+    coarse, middle, fine = map(local_errors, (0.04, 0.02, 0.01))
+    orders = np.log2([coarse[0] / middle[0], *(middle / fine)[1:]])
+    np.testing.assert_allclose(orders, [6, 5, 5], atol=0.25)
 
 
 @pytest.mark.parametrize(
