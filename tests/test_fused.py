@@ -21,6 +21,7 @@ import jaxuq as uq
 from jaxuq.models.fused import FusedSolver, Unsupported, cache, cpu
 from jaxuq.models.fused import solver as solver_module
 from jaxuq.models.fused.build import build
+from jaxuq.models.fused.cuda import CudaKernel
 from jaxuq.models.fused.parameters import split
 from jaxuq.models.fused.print_cuda import print_cuda
 from jaxuq.models.status import Status
@@ -245,7 +246,7 @@ def test_a_missing_compiler_is_a_reason(monkeypatch):
 
 
 def program_of(model, dim, dtype=np.float64):
-    return build(split(model, dim, dtype)[0], model.methods[0])
+    return build(split(model, dim, dtype)[0], model.methods[0], CudaKernel.most_to_unroll)
 
 
 def test_no_name_of_the_users_reaches_the_source():

@@ -58,6 +58,18 @@ FUNCTIONS = {
         lax.scan(lambda c, a: (c * a + x[0], c), 1.0, x, reverse=True),
         lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] * x), (0, x)),
     ],
+    "batched indices": lambda x: [
+        jax.vmap(lambda row, i: row[i])(x.reshape(2, 3), np.array([2, 0])),
+        jax.vmap(lambda row, i: row.at[i].add(1))(x.reshape(2, 3), np.array([2, 7])),
+        x.reshape(3, 2).at[PICKS, ::-1].max(x[:2], mode="clip"),
+        x.at[(4 * x).astype(int)].get(mode="fill", fill_value=5),
+    ],
+    "positions": lambda x: [x.reshape(2, 3).argmax(0), jnp.argmin(jnp.log(x)), jnp.argmax(x > 1)],
+    "linear systems": lambda x: [
+        jax.jacfwd(lambda x: jnp.linalg.solve(jnp.diag(3 + x[:3])[::-1] + x[3:] / 9, x[:3]))(x),
+        jnp.linalg.inv(x[:4].reshape(2, 2) + 4 * jnp.eye(2)[::-1]),
+        lax.linalg.triangular_solve(3 + x[:4].reshape(2, 2), x.reshape(3, 2), lower=True),
+    ],
     "constants": lambda x: x[:3] * jnp.linalg.solve(jnp.eye(3) + 1, jnp.arange(3.0)),
     "derivatives": lambda x: jax.jacfwd(lambda x: jnp.tanh(x[PICKS]).prod() * jax.nn.relu(x))(x),
 }
@@ -108,6 +120,7 @@ def test_primitives_match_jax(everything, build, monkeypatch, tmp_path):
     ("function", "reason"),
     [
         (jnp.sort, "primitive `sort`"),
+        (lambda x: x.at[0].apply(jnp.sin), "apply"),
         (lambda x: jnp.fft.fft(x).real, "type complex"),
         (lambda x: lax.while_loop(lambda a: a < 1, lambda a: a + 1, x[0]), "while_loop"),
         (lambda x: x.at[x[0].astype(int)].set(0), "indices that are not constant"),

@@ -2,10 +2,10 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -16,7 +16,6 @@ from jaxuq.models.fused.scalars import Scalar, Unsupported
 Scalars: TypeAlias = np.ndarray
 
 MAX_PRODUCTS = 200_000
-MAX_TABLE = 1024
 
 
 def from_values(values: Any) -> Scalars:
@@ -32,14 +31,9 @@ def all_known(*arrays: Scalars) -> bool:
     return all(all(map(s.is_known, array.flat)) for array in arrays)
 
 
-def bind(eqn: JaxprEqn, *arrays: np.ndarray) -> Any:
-    """Have JAX evaluate an equation on numbers."""
-    with jax.ensure_compile_time_eval():
-        return eqn.primitive.bind(*arrays, **eqn.params)
-
-
-def typed(array: Scalars, variable: Any) -> np.ndarray:
-    return array.astype(variable.aval.dtype)
+def result_shape(eqn: JaxprEqn) -> tuple[int, ...]:
+    made: Any = eqn.outvars[0].aval
+    return made.shape
 
 
 def _broadcast(eqn: JaxprEqn, a: Scalars) -> Scalars:
@@ -55,7 +49,7 @@ def _slice(eqn: JaxprEqn, a: Scalars) -> Scalars:
 
 def _reshape(eqn: JaxprEqn, a: Scalars) -> Scalars:
     order = eqn.params.get("dimensions")
-    return (a if order is None else a.transpose(order)).reshape(eqn.outvars[0].aval.shape)  # pyright: ignore[reportAttributeAccessIssue]
+    return (a if order is None else a.transpose(order)).reshape(result_shape(eqn))
 
 
 def _iota(eqn: JaxprEqn) -> Scalars:
@@ -74,95 +68,6 @@ def _pad(eqn: JaxprEqn, a: Scalars, value: Scalars) -> Scalars:
     return a
 
 
-def _look_up(index: Scalars, size: int, entry: Callable[[int], Scalars]) -> Scalars:
-    """`entry(index)` for an index that is known only when the kernel runs."""
-    if size > MAX_TABLE:
-        raise Unsupported(f"it looks up a table of {size:,} entries; the limit is {MAX_TABLE:,}")
-    result = entry(0)
-    for number in range(1, size):
-        reached = apply(functools.partial(s.compare, "le", float(number)), index)
-        result = apply(s.where, reached, entry(number), result)
-    return result
-
-
-def _dynamic_slice(eqn: JaxprEqn, a: Scalars, *starts: Scalars) -> Scalars:
-    for axis, (start, width) in enumerate(zip(starts, eqn.params["slice_sizes"], strict=True)):
-        last = a.shape[axis] - width
-        window = functools.partial(_window, a, axis, width)
-        known = all_known(start)
-        a = (
-            window(int(min(max(start[()], 0), last)))
-            if known
-            else _look_up(start, last + 1, window)
-        )
-    return a
-
-
-def _window(a: Scalars, axis: int, width: int, start: int) -> Scalars:
-    return a.take(range(start, start + width), axis)
-
-
-def _dynamic_update_slice(eqn: JaxprEqn, a: Scalars, update: Scalars, *starts: Scalars) -> Scalars:
-    _require_known(eqn, *starts)
-    corner = np.clip(np.array(starts, int), 0, np.subtract(a.shape, update.shape))
-    a = a.copy()
-    a[(*map(slice, corner, corner + update.shape), ...)] = update
-    return a
-
-
-def _require_known(eqn: JaxprEqn, *indices: Scalars) -> None:
-    if not all_known(*indices):
-        raise Unsupported(f"it uses `{eqn.primitive.name}` at indices that are not constant")
-
-
-def _positions(a: Scalars) -> np.ndarray:
-    """Number the entries from 1, so that JAX can show where an operation puts each of them."""
-    return np.arange(1, a.size + 1, dtype=np.float32).reshape(a.shape)
-
-
-def _gather(eqn: JaxprEqn, a: Scalars, indices: Scalars) -> Scalars:
-    fill = eqn.params.get("fill_value")
-    pool = np.concatenate([from_values([math.nan if fill is None else fill]), a.ravel()])
-    numbered = eqn.replace(params=eqn.params | {"fill_value": 0})
-
-    def at(indices: Scalars) -> Scalars:
-        sources = np.asarray(bind(numbered, _positions(a), typed(indices, eqn.invars[1])), int)
-        return pool[sources.ravel()].reshape(sources.shape)
-
-    if all_known(indices) or indices.shape[-1] > 1:
-        _require_known(eqn, indices)
-        return at(indices)
-    layout = eqn.params["dimension_numbers"]
-    # One place before the table and one after it stand for all indices out of range.
-    shifted = np.expand_dims(apply(lambda i: i + 1.0, indices)[..., 0], layout.offset_dims)
-    size = a.shape[layout.start_index_map[0]] + 2
-    return _look_up(shifted, size, lambda number: at(np.full(indices.shape, number - 1)))
-
-
-def _scatter(
-    combine: Callable[[Scalar, Scalar], Scalar],
-    eqn: JaxprEqn,
-    a: Scalars,
-    indices: Scalars,
-    updates: Scalars,
-) -> Scalars:
-    _require_known(eqn, indices)
-
-    def spread(values: jax.Array) -> jax.Array:
-        zeros, where = np.zeros(a.shape, np.float32), typed(indices, eqn.invars[1])
-        layout, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
-        return jax.lax.scatter_add(zeros, where, values, layout, mode=mode)
-
-    # The transpose carries each target's position back to the updates that land on it.
-    with jax.ensure_compile_time_eval():
-        (targets,) = jax.jit(jax.linear_transpose(spread, _positions(updates)))(_positions(a))
-    result = a.flatten()
-    for target, update in zip(np.asarray(targets, int).flat, updates.flat, strict=True):
-        if target:
-            result[target - 1] = combine(result[target - 1], update)
-    return result.reshape(a.shape)
-
-
 def _grouped(a: Scalars, *groups: Any) -> Scalars:
     """Flatten each group of axes to one, with the axes that are in no group last."""
     named = [axis for group in groups for axis in group]
@@ -172,6 +77,8 @@ def _grouped(a: Scalars, *groups: Any) -> Scalars:
 
 
 def _dot(eqn: JaxprEqn, a: Scalars, b: Scalars) -> Scalars:
+    if eqn.params["preferred_element_type"] == np.bool_:
+        raise Unsupported("it multiplies matrices of booleans")
     summed, batched = eqn.params["dimension_numbers"]
     a = _grouped(apply(elementwise.as_real, a), batched[0], summed[0])
     b = _grouped(apply(elementwise.as_real, b), batched[1], summed[1])
@@ -182,7 +89,7 @@ def _dot(eqn: JaxprEqn, a: Scalars, b: Scalars) -> Scalars:
     for batch, i, j in np.ndindex(result.shape):
         terms = np.flatnonzero(in_a[batch, :, i] & in_b[batch, :, j])
         result[batch, i, j] = s.total(map(s.multiply, a[batch, terms, i], b[batch, terms, j]))
-    return result.reshape(eqn.outvars[0].aval.shape)  # pyright: ignore[reportAttributeAccessIssue]
+    return result.reshape(result_shape(eqn))
 
 
 def _reduce(name: str, eqn: JaxprEqn, a: Scalars) -> Scalars:
@@ -191,7 +98,22 @@ def _reduce(name: str, eqn: JaxprEqn, a: Scalars) -> Scalars:
     result = np.full(len(columns), empty, object)
     for i, column in enumerate(columns if a.size else ()):
         result[i] = s.total(column) if name == "sum" else functools.reduce(rule, column)
-    return result.reshape(eqn.outvars[0].aval.shape)  # pyright: ignore[reportAttributeAccessIssue]
+    return result.reshape(result_shape(eqn))
+
+
+def _locate(beats: Callable[[Scalar, Scalar], Scalar], eqn: JaxprEqn, a: Scalars) -> Scalars:
+    """The position of the first extreme entry, or of the first NaN."""
+
+    def position(column: Scalars) -> Scalar:
+        place, best = 0.0, column[0]
+        for i, entry in enumerate(column[1:], 1):
+            first_nan = s.both(s.compare("ne", entry, entry), s.compare("eq", best, best))
+            wins = s.either(beats(entry, best), first_nan)
+            place, best = s.where(wins, float(i), place), s.where(wins, entry, best)
+        return place
+
+    columns = _grouped(apply(elementwise.as_real, a), eqn.params["axes"]).T
+    return np.array(list(map(position, columns)), object).reshape(result_shape(eqn))
 
 
 def _accumulate(name: str, eqn: JaxprEqn, a: Scalars) -> Scalars:
@@ -224,15 +146,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "split": _split,
     "iota": _iota,
     "pad": _pad,
-    "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
-    "gather": _gather,
-    "scatter": functools.partial(_scatter, lambda _, update: update),
     "dot_general": _dot,
-    **{
-        f"scatter_{name}": functools.partial(_scatter, elementwise.RULES[name])
-        for name in ("add", "sub", "mul", "min", "max")
-    },
+    "argmax": functools.partial(_locate, operator.gt),
+    "argmin": functools.partial(_locate, operator.lt),
     **{f"reduce_{name}": functools.partial(_reduce, name) for name in elementwise.REDUCTIONS},
     **{
         f"cum{name}": functools.partial(_accumulate, name) for name in ("sum", "prod", "max", "min")

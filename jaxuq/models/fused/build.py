@@ -30,20 +30,23 @@ MAX_STATES = 200
 _MOST_STEPS_IN_FLOAT32 = 2**24
 
 
-def build(signature: Signature, method: Method) -> Program:
-    """The solve by one method of any model with this signature."""
+def build(signature: Signature, method: Method, most_to_unroll: int) -> Program:
+    """The solve by one method of any model with this signature.
+
+    A step's stages are written out if one takes at most `most_to_unroll` operations.
+    """
     if not (is_explicit(method.solver) or type(method.solver) is Rodas5P):
         name = type(method.solver).__name__
         raise Unsupported(f"its solver is {name}, not Rodas5P or an explicit Runge–Kutta method")
     if signature.dtype == np.float32 and method.max_steps > _MOST_STEPS_IN_FLOAT32:
         raise Unsupported(f"in float32 `max_steps` may be at most {_MOST_STEPS_IN_FLOAT32:,}")
-    return _Builder(signature, method).write()
+    return _Builder(signature, method, Program(signature.dim, most_to_unroll)).write()
 
 
 class _Builder:
-    def __init__(self, signature: Signature, method: Method) -> None:
+    def __init__(self, signature: Signature, method: Method, program: Program) -> None:
         self.signature, self.method = signature, method
-        self.program = program = Program(signature.dim)
+        self.program = program
         self.parameters = signature.scalars(program.shared)
         self.number = jax.ShapeDtypeStruct((), signature.dtype)
         self.whole = jax.ShapeDtypeStruct((), np.int32)
@@ -101,9 +104,11 @@ class _Builder:
             trial = explicit_step(program, system, tableau, progress.elapsed, h, progress.y, slope)
         else:
             trial = rosenbrock_step(program, system, progress.elapsed, h, progress.y)
-        # An infinite state must spoil the error, so this product with zero is not folded.
+        # A trace of the state makes an infinite one spoil the error, as the folded `0 * y` would.
+        # It also keeps finished samples from the logarithm of zero, which is slow.
+        trace = float(np.finfo(self.signature.dtype).eps) / 1024
         pairs = zip(trial.error, trial.y, strict=True)
-        trial = trial._replace(error=[e + Node("mul", "real", y, 0.0) for e, y in pairs])
+        trial = trial._replace(error=[error + trace * y for error, y in pairs])
         like = jax.tree.map(lambda _: self.vector, trial, is_leaf=lambda v: isinstance(v, list))
         self._update(self._control(_judge, (like, trial), (self.number, h), (self.flag, last)))
 

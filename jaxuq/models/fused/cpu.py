@@ -15,11 +15,10 @@ from jaxuq.models.fused.print_llvm import MathFunction, print_llvm
 from jaxuq.models.fused.program import Program
 from jaxuq.models.fused.scalars import Unsupported
 
-SECONDS_PER_INSTRUCTION = 3e-5
+SECONDS_PER_INSTRUCTION = 3.5e-5
 # Cells live on the stack, at up to 64 bytes each.
 MAX_CELLS = 40_000
-# A small program waits on its own results, so it has time for a second register of samples.
-SMALL_PROGRAM = 1500
+
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
@@ -31,12 +30,15 @@ class CpuKernel:
     """Runs `lanes` samples in lockstep, one in each lane of the processor's vector registers."""
 
     xp: Any = np
+    # Here a loop over the stages runs as fast as the stages written out, and compiles faster.
+    most_to_unroll = 0
 
     def __init__(self, program: Program, dtype: np.dtype) -> None:
         host = _host()
         program.require_at_most(MAX_CELLS)
         size = len(program.instructions)
-        registers = 2 if size < SMALL_PROGRAM else 1
+        # A small program waits on its own results, so it has time for more registers of samples.
+        registers = 4 if size < 800 else 2 if size < 1800 else 1
         self.lanes = registers * host.vector_bytes // dtype.itemsize
         self.outputs = program.outputs.size
         self._addresses: dict[str, int] = {}

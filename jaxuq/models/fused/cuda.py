@@ -18,6 +18,9 @@ MAX_CELLS = 4096
 class CudaKernel:
     """Runs one sample in each thread. CuPy keeps the compiled code in its own disk cache."""
 
+    # Stages that are written out stay in registers, where a loop would keep them in memory.
+    most_to_unroll = 400
+
     def __init__(self, program: Program, dtype: np.dtype) -> None:
         cupy = self.require_compiler()
         program.require_at_most(MAX_CELLS)

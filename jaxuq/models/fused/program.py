@@ -63,7 +63,8 @@ class Program:
     arguments are `inputs`, `shared`, `outputs`, `status` and the number of rows.
     """
 
-    def __init__(self, inputs: int) -> None:
+    def __init__(self, inputs: int, most_to_unroll: int = 0) -> None:
+        self.most_to_unroll = most_to_unroll
         self.inputs = Cells("inputs", inputs, place="row")
         self.shared = Cells("shared", 0, place="shared")
         self.outputs = Cells("outputs", 0, place="row")

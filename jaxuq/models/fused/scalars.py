@@ -253,3 +253,8 @@ def nodes_of(formulas: Iterable[Scalar]) -> set[Node]:
 
 def count_operations(formulas: Iterable[Scalar]) -> int:
     return sum(node.op != "load" and not node.steady for node in nodes_of(formulas))
+
+
+def is_polynomial(formulas: Iterable[Scalar]) -> bool:
+    """Whether the formulas only add and multiply, and so are finite where their cells are."""
+    return all(node.op in ("load", "add", "sub", "mul", "neg") for node in nodes_of(formulas))

@@ -127,6 +127,6 @@ def _kernel_or_reason(signature: Signature, method: Method, platform: str) -> An
     kind = _KERNELS[platform]
     try:
         kind.require_compiler()
-        return kind(build(signature, method), signature.dtype)
+        return kind(build(signature, method, kind.most_to_unroll), signature.dtype)
     except Unsupported as refusal:
         return str(refusal)

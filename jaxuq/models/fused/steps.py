@@ -16,9 +16,6 @@ from jaxuq.models.tableaus import RODAS5P
 
 Vector: TypeAlias = Sequence[Scalar]
 
-# Writing out every stage saves loops and loads, until the code outgrows the processor's caches.
-_MOST_TO_UNROLL = 120
-
 
 class System(NamedTuple):
     """A field and its derivatives, as formulas in the cells `time` and `state`."""
@@ -31,11 +28,12 @@ class System(NamedTuple):
 
 
 class _Stages:
-    """The stage vectors. A small model has each stage written out, and a large one has a loop."""
+    """The stage vectors. Their statements are written once in a loop, or once for each stage."""
 
     def __init__(self, program: Program, count: int, system: System) -> None:
         self.program, self.count, self.size = program, count, len(system.state)
-        self.unroll = s.count_operations(system.slope) + 8 * self.size <= _MOST_TO_UNROLL
+        work = s.count_operations(system.slope) + count * self.size
+        self.unroll = work <= program.most_to_unroll
         self.cells = program.cells(count * self.size)
 
     def __getitem__(self, stage: Scalar) -> list[Node]:
@@ -92,8 +90,10 @@ def rosenbrock_step(program: Program, system: System, t: Node, h: Node, y: Vecto
     stages = _Stages(program, len(tableau.nodes), system)
     program.assign((system.time, t), (system.state, y))
     scale = h * tableau.gamma
+    # A field such as √y has no derivative at zero. Error control covers the omission.
+    usable = _unchanged if s.is_polynomial(system.jacobian) else _finite_or_zero
     matrix = {
-        divmod(i, size): -(scale * _finite_or_zero(entry))
+        divmod(i, size): -(scale * usable(entry))
         for i, entry in enumerate(system.jacobian)
         if not s.is_zero(entry)
     }
@@ -118,6 +118,9 @@ def rosenbrock_step(program: Program, system: System, t: Node, h: Node, y: Vecto
     return Trial(new, [s.where(stable, e, np.inf) for e in error])
 
 
+def _unchanged(derivative: Scalar) -> Scalar:
+    return derivative
+
+
 def _finite_or_zero(derivative: Scalar) -> Scalar:
-    """A field such as √y has no derivative at zero. Error control covers the omission."""
     return s.where(s.is_finite(derivative), derivative, 0.0)

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxuq._checks import is_traced
-from jaxuq.models.fused import arrays, elementwise
+from jaxuq.models.fused import arrays, dense, elementwise, indexing
 from jaxuq.models.fused import scalars as s
 from jaxuq.models.fused.arrays import Scalars, all_known, apply, from_values
 from jaxuq.models.fused.scalars import Unsupported
@@ -23,6 +23,7 @@ EQUATION_WORK = 20
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call")
 _CHECKPOINTS = ("checkpoint", "remat", "remat2")
 _IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put", "real")
+_RULES = arrays.RULES | indexing.RULES | dense.RULES
 
 
 def evaluate(function: Callable[..., Any], like: tuple[Any, ...], *arguments: Any) -> Any:
@@ -58,7 +59,11 @@ class _Evaluator:
 
         for eqn in jaxpr.eqns:
             self._spend(eqn.outvars)
-            results = self._equation(eqn, *map(read, eqn.invars))
+            try:
+                results = self._equation(eqn, *map(read, eqn.invars))
+            except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
+                # The parameters of primitives change from one version of JAX to the next.
+                raise Unsupported(f"it uses `{eqn.primitive.name}` in an unknown way") from error
             results = results if eqn.primitive.multiple_results else [results]
             for variable, result in zip(eqn.outvars, results, strict=True):
                 values[variable] = np.asarray(result, object)
@@ -80,16 +85,29 @@ class _Evaluator:
             return self.run(params.get("call_jaxpr") or params["jaxpr"], *operands)
         if name in _IDENTITIES:
             return operands if eqn.primitive.multiple_results else operands[0]
-        if name in ("cond", "scan", "while"):
+        if name in ("cond", "scan", "while", "custom_linear_solve", "call_hi_primitive"):
             return getattr(self, f"_{name}")(eqn, *operands)
-        if name in arrays.RULES:
-            return arrays.RULES[name](eqn, *operands)
+        if name in _RULES and not (name in dense.RULES and all_known(*operands)):
+            return _RULES[name](eqn, *operands)
         if rule := _elementwise_rule(name, eqn):
             return apply(rule, *operands)
         if eqn.effects or "callback" in name or not all_known(*operands):
             raise Unsupported(f"it uses the JAX primitive `{eqn.primitive.name}`")
-        results = arrays.bind(eqn, *map(arrays.typed, operands, eqn.invars))
-        return jax.tree.map(from_values, results)
+        numbers = [
+            a.astype(like.dtype) for a, like in zip(operands, _like(eqn.invars), strict=True)
+        ]
+        with jax.ensure_compile_time_eval():
+            return jax.tree.map(from_values, eqn.primitive.bind(*numbers, **params))
+
+    def _call_hi_primitive(self, eqn: JaxprEqn, *operands: Scalars) -> list[Scalars]:
+        """Newer versions of JAX keep some functions whole until they are compiled."""
+        expand = partial(eqn.primitive.to_lojax, **eqn.params)  # pyright: ignore[reportAttributeAccessIssue]
+        return self.run(jax.make_jaxpr(expand)(*_like(eqn.invars)), *operands)
+
+    def _custom_linear_solve(self, eqn: JaxprEqn, *operands: Scalars) -> list[Scalars]:
+        counts = eqn.params["const_lengths"]
+        constants = operands[counts.matvec + counts.vecmat :][: counts.solve]
+        return self.run(eqn.params["jaxprs"].solve, *constants, *operands[sum(counts) :])
 
     def _cond(self, eqn: JaxprEqn, which: Scalars, *operands: Scalars) -> list[Scalars]:
         branches = eqn.params["branches"]
@@ -103,7 +121,7 @@ class _Evaluator:
         # A sequence has one axis more than the body's view of it.
         pairs = zip(operands, body.in_avals, strict=True)
         first_sequence = sum(operand.ndim == view.ndim for operand, view in pairs)
-        shapes = [variable.aval.shape for variable in eqn.outvars]  # pyright: ignore[reportAttributeAccessIssue]
+        shapes = [like.shape for like in _like(eqn.outvars)]
         carried = sum(len(a) == b.ndim for a, b in zip(shapes, body.out_avals, strict=True))
         fixed = operands[: first_sequence - carried]
         carry = operands[first_sequence - carried : first_sequence]
@@ -132,10 +150,15 @@ class _Evaluator:
             carry = self.run(eqn.params["body_jaxpr"], *operands[split:end], *carry)
 
 
+def _like(variables: Sequence[Any]) -> list[Any]:
+    """Each variable's shape and dtype."""
+    return [variable.aval for variable in variables]
+
+
 def _elementwise_rule(name: str, eqn: JaxprEqn) -> Callable[..., Any] | None:
     if not (eqn.invars and eqn.outvars):
         return None
-    given, made = (variables[0].aval.dtype for variables in (eqn.invars, eqn.outvars))  # pyright: ignore[reportAttributeAccessIssue]
+    given, made = _like(eqn.invars)[0].dtype, _like(eqn.outvars)[0].dtype
     if name == "convert_element_type":
         if made == np.bool_:
             return lambda a: elementwise.RULES["ne"](a, 0.0)
