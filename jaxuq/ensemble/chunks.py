@@ -1,12 +1,12 @@
 """The eager driver: blocks of rows, sent from a pool of threads, with a progress bar."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._checks import require_fits
-from jaxuq.ensemble.kernels import Job, run_block
+from jaxuq.ensemble.backends import Engine
 
-_NUMBERS_PER_BLOCK = 2**17
 # Calls are sized to last about this long: short enough for Ctrl-C, and to balance the threads.
 _SECONDS_PER_CALL = 0.02
 _SECONDS_BEFORE_BAR = 2.0
@@ -28,88 +27,95 @@ def cores() -> int:
 
 @contextmanager
 def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
-    """Give a function that shows how many rows are done. By default only long runs show it."""
-    started, bars = time.perf_counter(), []
+    """Give a function that counts finished rows. By default only a long run shows them."""
+    started, lock, bars, done = time.perf_counter(), threading.Lock(), [], 0
 
-    def show(done: int) -> None:
-        slow = time.perf_counter() - started > _SECONDS_BEFORE_BAR and done < total
-        if not bars and (wanted or wanted is None and slow):
-            from tqdm.auto import tqdm
+    def advance(rows: int) -> None:
+        nonlocal done
+        with lock:
+            done += rows
+            slow = time.perf_counter() - started > _SECONDS_BEFORE_BAR and done < total
+            if bars:
+                bars[0].update(rows)
+            elif wanted or wanted is None and slow and jax.process_index() == 0:
+                from tqdm.auto import tqdm
 
-            bars.append(tqdm(total=total, initial=done, unit="run", leave=False, file=sys.stderr))
-        for bar in bars:
-            bar.update(done - bar.n)
+                bars.append(tqdm(total=total, initial=done, unit="run", leave=False))
 
     try:
-        yield show
+        yield advance
     finally:
         for bar in bars:
             bar.close()
 
 
-def run_chunks(job: Job, x: Any, progress: bool | None) -> tuple[Any, Any]:
-    """Run every row of `x`. On the CPU, arrays in and out are NumPy's."""
-    require_fits((len(x), job.outputs), "n")
-    run = _on_cores if isinstance(x, np.ndarray) else _on_accelerator
-    with progress_bar(len(x), progress) as show:
-        return run(job, job.group_for(len(x)), x, show)
+def run_chunks(engine: Engine, parts: list[Any], progress: bool | None) -> list[tuple[Any, Any]]:
+    """The outputs and statuses of each device's rows. On the CPU, all arrays are NumPy's."""
+    total = sum(map(len, parts))
+    require_fits((total, engine.outputs), "n")
+    if isinstance(parts[0], np.ndarray):
+        # Compile here, once, where errors reach the caller and the bar's clock is not running.
+        engine.call(parts[0][:0])
+    with progress_bar(total, progress) as advance:
+        if isinstance(parts[0], np.ndarray):
+            return [_on_cores(engine, x, advance) for x in parts]
+        return _in_threads([partial(_on_accelerator, engine, x, advance) for x in parts])
 
 
-def _on_accelerator(job: Job, size: int, x: Any, show: Any) -> tuple[Any, Any]:
-    padded, parts = jnp.pad(x, ((0, -len(x) % size), (0, 0)), mode="edge"), []
-    for start in range(0, len(x), size):
-        block = jax.lax.dynamic_slice_in_dim(padded, start, size)
-        parts.append(run_block(job.model, job.only, size, block, np.int32(1)))
+def _in_threads(tasks: list[Callable[[threading.Event], Any]]) -> list[Any]:
+    """Run the first task here and the others beside it. An error or Ctrl-C tells all to stop."""
+    stop = threading.Event()
+
+    def guarded(task: Callable[[threading.Event], Any]) -> Any:
+        try:
+            return task(stop)
+        except BaseException:
+            stop.set()
+            raise
+
+    with ThreadPoolExecutor(max(len(tasks) - 1, 1)) as pool:
+        try:
+            others = [pool.submit(guarded, task) for task in tasks[1:]]
+            return [tasks[0](stop), *(other.result() for other in others)]
+        finally:
+            stop.set()
+
+
+def _on_accelerator(engine: Engine, x: Any, advance: Any, stop: threading.Event) -> Any:
+    blocks = []
+    for start in range(0, len(x), engine.most):
+        rows = jax.lax.dynamic_slice_in_dim(x, start, min(engine.most, len(x) - start))
+        blocks.append(engine.call(rows))
         # Stay one block ahead of the device, so that it is never idle and Ctrl-C is heard.
-        jax.block_until_ready(parts[-2:-1])
-        show(start)
-    u, status = (jnp.concatenate(column)[: len(x)] for column in zip(*parts, strict=True))
-    return u, status
+        jax.block_until_ready(blocks[-2:-1])
+        advance(len(rows))
+        if stop.is_set():
+            break
+    return tuple(jnp.concatenate(column) for column in zip(*blocks, strict=True))
 
 
-def _on_cores(job: Job, size: int, x: np.ndarray, show: Any) -> tuple[Any, Any]:
-    """XLA runs a loop on one core, so each core's thread takes the next rows when it is free."""
-    n, outputs, x64 = len(x), job.outputs, jax.config.read("jax_enable_x64")
-    most = min(max(_NUMBERS_PER_BLOCK // (size * (x.shape[1] + outputs)), 1), 64)
-    u, status = _aligned_empty((n, outputs), x.dtype), np.empty(n, np.int32)
-    lock, stop = threading.Lock(), threading.Event()
-    workers, taken, done = min(cores(), -(-n // size)), 0, 0
+def _on_cores(engine: Engine, x: np.ndarray, advance: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A solve runs on one core, so each core's thread takes the next rows when it is free."""
+    n, size, lock = len(x), engine.group, threading.Lock()
+    u, status = _aligned_empty((n, engine.outputs), x.dtype), np.empty(n, np.int32)
+    workers, taken = min(cores(), -(-n // size)), 0
 
-    def work(report: bool) -> None:
-        nonlocal taken, done
-        groups, block = 1, np.empty((most * size, x.shape[1]), x.dtype)
+    def work(stop: threading.Event) -> None:
+        nonlocal taken
+        groups = 1
         while not stop.is_set():
             with lock:
                 start = taken
-                groups = min(groups, most, -(-(n - start) // (size * workers)))
+                groups = min(groups, engine.most // size, -(-(n - start) // (size * workers)))
                 end = taken = min(start + groups * size, n)
             if start == end:
                 return
-            block[: end - start], block[end - start : groups * size] = x[start:end], x[end - 1]
             began = time.perf_counter()
-            with jax.enable_x64(x64):
-                results = run_block(job.model, job.only, size, block, np.int32(groups))
-            u[start:end], status[start:end] = (np.asarray(r)[: end - start] for r in results)
-            pace = _SECONDS_PER_CALL / (time.perf_counter() - began)
-            groups = max(int(groups * pace), 1)
-            with lock:
-                done += end - start
-            if report:
-                show(done)
+            u[start:end], status[start:end] = engine.call(x[start:end])
+            groups = max(int(groups * _SECONDS_PER_CALL / (time.perf_counter() - began + 1e-6)), 1)
+            advance(end - start)
 
-    if workers == 1:
-        work(True)
-        return u, status
-    # Compile here, once, where errors and Ctrl-C reach the caller.
-    run_block(job.model, job.only, size, np.zeros((most * size, x.shape[1]), x.dtype), np.int32(0))
-    with ThreadPoolExecutor(workers - 1) as pool:
-        try:
-            tasks = [pool.submit(work, False) for _ in range(workers - 1)]
-            work(True)
-            for task in wait(tasks, return_when=FIRST_EXCEPTION).done:
-                task.result()
-        finally:
-            stop.set()
+    _in_threads([work] * workers)
     return u, status
 
 

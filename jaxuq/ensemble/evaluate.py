@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq._checks import is_traced
 from jaxuq._jax import Packed
+from jaxuq.ensemble import devices
+from jaxuq.ensemble.backends import Backend, engine_for, fused_callback
 from jaxuq.ensemble.chunks import run_chunks
 from jaxuq.ensemble.ensemble import Model
 from jaxuq.ensemble.kernels import Job, run_all
@@ -20,11 +23,12 @@ _PILOT_ROWS = 256
 
 
 class Runs(NamedTuple):
-    """Outputs, which are NaN in failed rows, each row's `Status`, and the model as it was run."""
+    """Outputs, which are NaN in failed rows, each row's `Status`, and how they were got."""
 
     u: Float[Array, "n q"]
     status: Int[Array, " n"]
     model: Model
+    backend: Backend | None
 
 
 def evaluate(model: Model, x: Float[Array, "n d"]) -> tuple[Float[Array, "n q"], Bool[Array, " n"]]:
@@ -38,40 +42,92 @@ def _zero_failures(u: Array, status: Array) -> tuple[Array, Array]:
     return jnp.where(ok[:, None], u, 0), ok
 
 
-def run(model: Model, x: Float[Array, "n d"], progress: bool | None = None) -> Runs:
-    """Run every row: from threads where values can be read, and as one kernel elsewhere."""
-    model = _hashable(model)
-    if not (is_traced(x, model) or _is_staging()):
-        is_ode = isinstance(model, ODEModel)
-        first = model.resolved(stiff=False) if is_ode and model.solver is None else model
-        job = Job.of(first, x, 0 if is_ode else None)
-        if not job.closes_over_tracers:
-            rows: Any = np.asarray(x) if jax.default_backend() == "cpu" else x
-            if is_ode:
-                u, status, model = _solve(job, first is not model, rows, progress)
-            else:
-                u, status = run_chunks(job, rows, progress)
-            return Runs(*jax.device_put((u, status)), model)
+def run(
+    model: Model,
+    x: Float[Array, "n d"],
+    progress: bool | None = None,
+    backend: Backend | None = None,
+    mesh: Mesh | None = None,
+) -> Runs:
+    """Run every row: from threads where values can be read, and as one kernel elsewhere.
+
+    The rows are shared over `mesh`, or eagerly over the devices that `x` is split over.
+    """
+    model, x = _hashable(model), jnp.asarray(x)
+    if backend == "fused" and not isinstance(model, ODEModel):
+        raise ValueError('`backend="fused"` needs `model` to be an ODEModel.')
+    if is_transformed(x, model) or Job.of(model, x).closes_over_tracers:
+        return _run_traced(model, x, backend, mesh)
+    mesh = devices.mesh_under(x) if mesh is None else mesh
+    # A few rows are their own pilot.
+    unresolved = isinstance(model, ODEModel) and model.solver is None
+    if unresolved and (mesh is not None or len(x) > 4 * _PILOT_ROWS):
+        model = _resolve(model, x, backend, mesh)
+    driver = _Driver(model, backend, progress)
+    if mesh is None:
+        (results,) = driver.run([devices.local(x)])
+        return Runs(*jax.device_put(results), driver.model, driver.ran)
+    results = devices.on_each_shard(driver.run, devices.pad_evenly(x, mesh))
+    results = devices.trim(results, len(x), mesh) if len(x) % mesh.size else results
+    return Runs(*results, driver.model, driver.ran)
+
+
+def _run_traced(model: Model, x: Array, backend: Backend | None, mesh: Mesh | None) -> Runs:
     job = Job.of(model, x)
-    return Runs(*run_all(job.model, job.group, x), model)
+    kernel = (
+        partial(fused_callback, model)
+        if backend == "fused"
+        else partial(run_all, job.model, job.group)
+    )
+    if mesh is None:
+        results = kernel(x)
+    else:
+        # Left to itself, XLA would keep the devices in step through every adaptive loop.
+        specs: Any = {"in_specs": devices.BY_ROWS, "out_specs": devices.BY_ROWS}
+        spread = jax.jit(jax.shard_map(kernel, mesh=mesh, check_vma=False, **specs))
+        results = devices.trim(spread(devices.pad_evenly(x, mesh)), len(x), mesh)
+    return Runs(*results, model, (backend or "diffrax") if isinstance(model, ODEModel) else None)
 
 
-def _solve(job: Job, choose: bool, rows: Any, progress: bool | None) -> tuple[Any, Any, ODEModel]:
-    """Run an `ODEModel`'s methods in turn, so that the stiff one compiles only if it is needed."""
-    model: Any = job.model.unpack()
-    if choose and len(rows) > 4 * _PILOT_ROWS:
-        _, status = run_chunks(job, rows[:: -(-len(rows) // _PILOT_ROWS)], False)
-        if _mostly_stiff(status):
-            model = model.resolved(stiff=True)
-            job = Job.of(model, rows, 0)
-        choose = False
-    u, status = run_chunks(job, rows, progress)
-    if len(model.methods) > 1 and (hard := np.flatnonzero(_worth_retrying(status))).size:
-        stiff = model.resolved(stiff=True)
-        model = stiff if choose and _mostly_stiff(status) else model
-        again = run_chunks(Job.of(stiff, rows, 0), rows[hard], progress)
-        u, status = _put(u, hard, again[0]), _put(status, hard, again[1])
-    return u, status, model
+def _resolve(model: Any, x: Array, backend: Backend | None, mesh: Mesh | None) -> ODEModel:
+    """Choose the solver from a few rows, which are the same however `x` is split."""
+    stride, explicit = -(-len(x) // _PILOT_ROWS), model.resolved(stiff=False)
+    pilot = (
+        devices.local(x)[::stride]
+        if mesh is None
+        else devices.local(devices.every_nth(x, stride, mesh))
+    )
+    ((_, status),) = run_chunks(engine_for(explicit, pilot, backend, len(x)), [pilot], False)
+    return model.resolved(stiff=True) if _mostly_stiff(status) else explicit
+
+
+class _Driver:
+    """Runs a model's methods in turn, so that the stiff one compiles only if a row needs it."""
+
+    def __init__(self, model: Any, backend: Backend | None, progress: bool | None) -> None:
+        self.model, self.progress = model, progress
+        self.backend: Backend | None = backend
+        self.ran: Backend | None = None
+
+    def run(self, parts: list[Any]) -> list[tuple[Any, Any]]:
+        choosing = isinstance(self.model, ODEModel) and self.model.solver is None
+        if choosing:
+            self.model = self.model.resolved(stiff=False)
+        engine = engine_for(self.model, parts[0], self.backend, len(parts[0]))
+        results, self.ran = run_chunks(engine, parts, self.progress), engine.backend
+        if not isinstance(self.model, ODEModel) or len(self.model.methods) == 1:
+            return results
+        if choosing and _mostly_stiff(results[0][1]):
+            self.model = self.model.resolved(stiff=True)
+        return [self._hand_over(rows, *result) for rows, result in zip(parts, results, strict=True)]
+
+    def _hand_over(self, rows: Any, u: Any, status: Any) -> tuple[Any, Any]:
+        hard = np.flatnonzero(_worth_retrying(status))
+        if not hard.size:
+            return u, status
+        engine = engine_for(self.model.resolved(stiff=True), rows[hard], self.backend, hard.size)
+        ((new_u, new_status),) = run_chunks(engine, [rows[hard]], self.progress)
+        return _put(u, hard, new_u), _put(status, hard, new_status)
 
 
 def _mostly_stiff(status: Any) -> bool:
@@ -98,6 +154,6 @@ def _hashable(model: Model) -> Model:
     return model
 
 
-def _is_staging() -> bool:
-    """Whether this is inside `jit` or a loop's body, where even constants give tracers."""
-    return is_traced(jax.lax.neg(np.int32(0)))
+def is_transformed(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, or this is inside `jit`, where even constants give tracers."""
+    return is_traced(trees, jax.lax.neg(np.int32(0)))

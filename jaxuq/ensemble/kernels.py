@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Int
 from jaxuq._checks import is_traced
 from jaxuq._jax import Packed
 from jaxuq.ensemble.ensemble import Model
+from jaxuq.models.closures import Traced, frozen
 from jaxuq.models.ode import ODEModel
-from jaxuq.models.solve import frozen
 from jaxuq.models.status import Status
 from jaxuq.models.steps import is_explicit
 
@@ -51,15 +51,14 @@ def _inspect(
 ) -> tuple[int, bool, int, int]:
     packed = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*shape) for shape in shapes])
     x, model = jax.ShapeDtypeStruct((dim,), dtype), packed.unpack()
-    jaxpr = jax.make_jaxpr(run_row, static_argnums=1)(packed, only, x)
-    outputs: int = jaxpr.out_avals[0].shape[0]  # pyright: ignore[reportAttributeAccessIssue]
     if isinstance(model, ODEModel):
-        states = jax.eval_shape(lambda packed, x: packed.unpack().initial_state(x), packed, x).size
+        jaxpr: Any = jax.make_jaxpr(lambda packed, x: packed.unpack().outline(x))(packed, x)
         # Padding a few solves costs less than compiling for another size.
-        sizes = _ode_group(model, only, states), 1024
+        sizes = _ode_group(model, only, jaxpr.out_avals[1].size), 1024
     else:
+        jaxpr = jax.make_jaxpr(run_row, static_argnums=1)(packed, only, x)
         sizes = (256 if jax.default_backend() == "cpu" else 2**16), 1
-    return outputs, is_traced(jaxpr.consts), *sizes
+    return jaxpr.out_avals[0].size, is_traced(jaxpr.consts), *sizes
 
 
 def _ode_group(model: ODEModel, only: int | None, states: int) -> int:
@@ -116,7 +115,7 @@ def run_block(
 @partial(jax.jit, static_argnums=1)
 def run_all(packed: Packed[Model], size: int, x: Float[Array, "n d"]) -> Outcome:
     """Run every row, in a way that any transformation can pass through."""
-    row = eqx.filter_closure_convert(partial(run_row, packed, None), x[0])
+    row = Traced(partial(run_row, packed, None), x[0])
     return _run_all(row, x, size=size)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxuq._checks import as_count, as_scalar, as_vector, is_traced, require
 from jaxuq._jax import Packed
+from jaxuq.models.closures import Traced
 from jaxuq.models.events import Event, Schedule, changes_field
 from jaxuq.models.integrate import Method, Problem
 from jaxuq.models.rodas5p import Rodas5P
@@ -142,6 +143,14 @@ class ODEModel(eqx.Module):
             raise ValueError(f"`atol` has {self.atol.size} values, but `y0` has {y0.size}.")
         return y0.astype(x.dtype)
 
+    def outline(self, x: Float[Array, " d"]) -> tuple[Array, Array, Any]:
+        """Stand-ins for the readings and the state, and the arrays that a solve would use.
+
+        Tracing this checks the model and finds its shapes, far sooner than tracing `solve`.
+        """
+        y0, arrays = self.initial_state(x), eqx.filter(self._problem(x), eqx.is_array)
+        return self.finish(jnp.tile(y0, (self.ts.size, 1)), jnp.int32(0), x)[0], y0, arrays
+
     def _problem(self, x: Float[Array, " d"]) -> Problem:
         schedule = self.schedule
 
@@ -149,13 +158,13 @@ class ODEModel(eqx.Module):
             y0 = self.initial_state(x)
             return y0, schedule.jumps(x, y0.size), schedule.inflows(x, y0.size)
 
-        converted = eqx.filter_closure_convert(setup, x)
+        converted = Traced(setup, x)
         starts, stops = schedule.starts.astype(x.dtype), schedule.stops.astype(x.dtype)
         y = jnp.zeros(jax.eval_shape(converted, x)[0].shape, x.dtype)
 
         def by_regime(functions: Sequence[Any], shape: tuple[int, ...]) -> Any:
             branches = [_checked(function, shape) for function in functions]
-            return eqx.filter_closure_convert(
+            return Traced(
                 lambda regime, *arguments: jax.lax.switch(regime, branches, *arguments),
                 *(schedule.regimes[0], starts[0], y, x),
             )

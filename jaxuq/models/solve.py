@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
+from jaxuq.models.closures import frozen
 from jaxuq.models.integrate import Method, Problem, integrate
 from jaxuq.models.loops import run_while, select
 from jaxuq.models.status import Status
@@ -125,10 +126,6 @@ def _both_modes(function: Callable[..., Any], replay: Callable[..., Any]) -> Cal
 
 def _split(tree: Any, chosen: Any) -> tuple[Any, Any]:
     return eqx.partition(tree, chosen, is_leaf=lambda leaf: leaf is None)
-
-
-def frozen(tree: Any) -> Any:
-    return jax.tree.map(lambda a: jax.lax.stop_gradient(a) if eqx.is_array(a) else a, tree)
 
 
 def solve(

@@ -1,0 +1,165 @@
+import _thread
+import dataclasses
+import threading
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxuq as uq
+from jaxuq.ensemble import backends
+from jaxuq.ensemble.evaluate import evaluate
+
+
+@pytest.fixture(params=["diffrax", "fused"])
+def backend(request):
+    if request.param == "fused":
+        pytest.importorskip("llvmlite")
+    return request.param
+
+
+def explode(t, y, x):
+    return x * y**2
+
+
+EXPLODING = uq.ODEModel(explode, 1, [0.5, 1])
+
+
+def exact(x):
+    return 1 / (1 - np.asarray(x).reshape(-1, 1) * [0.5, 1])
+
+
+@pytest.mark.parametrize("n", [1, 257, 40_001])
+def test_every_row_of_any_count_is_solved_in_order(n, backend, key):
+    ensemble = uq.push_forward(EXPLODING, uq.Box(-2, 0.5), n, key=key, backend=backend)
+    assert ensemble.backend == backend and ensemble.u.shape == (n, 2)
+    np.testing.assert_allclose(ensemble.u, exact(ensemble.x), rtol=1e-5)
+
+
+def test_failed_rows_are_dropped_counted_and_change_no_other(backend):
+    good = np.linspace(-1, 0.5, 97)
+    clean = uq.push_forward(EXPLODING, good, backend=backend)
+    mixed = uq.push_forward(EXPLODING, [np.nan, 1.5, np.inf, *good], backend=backend)
+    assert mixed.ok.tolist() == [False] * 3 + [True] * 97
+    assert mixed.dropped_mass == pytest.approx(0.03) and not mixed.u[:3].any()
+    np.testing.assert_array_equal(mixed.u[3:], clean.u)
+    np.testing.assert_allclose(mixed.weights, [0] * 3 + [1 / 97] * 97)
+
+
+def test_too_many_failures_are_an_error_that_says_why(backend):
+    x = [np.nan, 1.5, 3, 0]
+    with pytest.raises(ValueError, match="75.0%.* In 1 of 4 runs, the input.* In 2 .* blows up"):
+        uq.push_forward(EXPLODING, x, backend=backend)
+    assert uq.push_forward(EXPLODING, x, backend=backend, max_dropped=0.8).ok.sum() == 1
+    with pytest.raises(ValueError, match="every node"):
+        uq.push_forward(EXPLODING, [2], backend=backend, max_dropped=1)
+
+
+def test_the_default_backend_falls_back_when_the_kernel_cannot_run_the_model():
+    pytest.importorskip("llvmlite")
+    assert uq.push_forward(EXPLODING, [0.1]).backend == "fused"
+    model = uq.ODEModel(lambda t, y, x: jnp.linalg.eigvalsh(jnp.diag(x)) * y, 1, 1)
+    ensemble = uq.push_forward(model, [0.3])
+    assert ensemble.backend == "diffrax" and ensemble.u[0, 0] == pytest.approx(np.exp(0.3))
+    with pytest.raises(ValueError, match='`backend="fused"` cannot run this model'):
+        uq.push_forward(model, [0.3], backend="fused")
+
+
+def test_the_fused_kernel_runs_under_jit_when_asked_but_has_no_derivative():
+    pytest.importorskip("llvmlite")
+
+    def outputs(x):
+        return uq.push_forward(EXPLODING, x, backend="fused").u
+
+    x = jnp.array([0.1, -0.4])
+    np.testing.assert_allclose(jax.jit(outputs)(x), exact(x), rtol=1e-6)
+    with pytest.raises(ValueError, match="no derivatives"):
+        jax.jacfwd(outputs)(x)
+
+
+def test_any_function_and_any_table_of_inputs():
+    @dataclasses.dataclass
+    class Unhashable:
+        power: int
+
+        def __call__(self, x):
+            return [x**self.power, x.sum() > 4]
+
+    ensemble = uq.push_forward(Unhashable(2), pd.DataFrame({"a": [1, 2], "b": [3, 4]}))
+    np.testing.assert_array_equal(ensemble.u, [[1, 9, 0], [4, 16, 1]])
+    u, ok = evaluate(jnp.log, jnp.array([[1.0], [-1.0], [np.e]]))
+    assert u.tolist() == [[0], [0], [1]] and ok.tolist() == [True, False, True]
+
+
+def test_float32_works_to_its_accuracy(float32, backend):
+    model = uq.ODEModel(explode, 1, [0.5, 1])
+    ensemble = uq.push_forward(
+        model, uq.Box(-2, 0.5), 2e3, key=jax.random.PRNGKey(0), backend=backend
+    )
+    assert ensemble.u.dtype == np.float32
+    np.testing.assert_allclose(ensemble.u, exact(ensemble.x), rtol=1e-4)
+
+
+def test_new_arrays_and_counts_do_not_trace_again(backend):
+    traces = []
+
+    def field(t, y, x):
+        traces.append(t)
+        return -x * y
+
+    def solve(seed):
+        model = uq.ODEModel(field, [seed + 1], [seed + 1.5], solver=diffrax.Tsit5())
+        return uq.push_forward(model, np.full(700 * (seed % 3) + 1, 0.1), backend=backend).u[-1, 0]
+
+    solve(0)
+    first = len(traces)
+    for seed in range(20):
+        assert solve(seed) == pytest.approx((seed + 1) * np.exp(-0.1 * (seed + 1.5)), rel=1e-5)
+    assert len(traces) == first
+
+
+def test_ctrl_c_stops_every_thread(monkeypatch):
+    run_block, calls = backends.run_block, []
+
+    def interrupted(*arguments):
+        calls.append(None)
+        if len(calls) == 4:
+            _thread.interrupt_main()
+        return run_block(*arguments)
+
+    monkeypatch.setattr(backends, "run_block", interrupted)
+    x, threads = np.zeros(4_000_000), threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        uq.push_forward(EXPLODING.resolved(stiff=False), x, backend="diffrax")
+    assert len(calls) < 50 and threading.active_count() <= threads
+
+
+def test_the_bar_shows_on_request_and_not_on_short_runs(capsys):
+    uq.push_forward(jnp.sin, np.zeros(1000))
+    assert capsys.readouterr().err == ""
+    uq.push_forward(jnp.sin, np.zeros(1000), progress=True)
+    assert "/1000" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": 3}, "`model`"),
+        ({"model": lambda x: None}, "`model` must return"),
+        ({"n": None}, "`n`"),
+        ({"n": 1e12}, "`n` asks for"),
+        ({"key": None}, "`key`"),
+        ({"prior": [1, 2]}, "takes no `n`"),
+        ({"prior": [], "n": None}, "`prior` is empty"),
+        ({"max_dropped": 5}, "`max_dropped`"),
+        ({"backend": "numba"}, "`backend`"),
+        ({"backend": "fused"}, "ODEModel"),
+        ({"devices": 2}, "`devices`"),
+    ],
+)
+def test_bad_arguments_are_named(options, message, key):
+    with pytest.raises((TypeError, ValueError), match=message):
+        uq.push_forward(**{"model": jnp.sin, "prior": uq.Box(0, 1), "n": 4, "key": key, **options})
