@@ -8,4 +8,5 @@ from jaxuq.inversion import *
 from jaxuq.metrics import *
 from jaxuq.models import *
 from jaxuq.moments import *
+from jaxuq.prediction import predict as predict
 from jaxuq.priors import *

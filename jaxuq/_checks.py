@@ -20,6 +20,12 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def require_eager(function: str, *trees: Any) -> None:
+    """Refuse tracers, and any call from inside `jit`, in a function that reads values."""
+    if is_traced(trees, jax.lax.neg(np.int32(0))):
+        raise TypeError(f"`{function}` is eager only: call it outside `jit`, `vmap` and `grad`.")
+
+
 def require(condition: ArrayLike, message: str, value: T) -> T:
     """Return `value`, or raise unless `condition` holds everywhere.
 

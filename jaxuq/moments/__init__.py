@@ -3,12 +3,16 @@
 from jaxuq.moments.choose import TargetESS
 from jaxuq.moments.constraints import Bounds, Constraint, Within
 from jaxuq.moments.fit import FitError, InfeasibleError, fit_moments, moment_cost
+from jaxuq.moments.haar import haar_average
 from jaxuq.moments.losses import L1, Huber, Interval, Loss, Quadratic
 from jaxuq.moments.optimisers import nesterov, newton, sgd
 from jaxuq.moments.path import lam_path
+from jaxuq.moments.refine import refine
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.solve import Status
+from jaxuq.moments.stochastic import fit_stochastic
 from jaxuq.moments.target import Covariance
+from jaxuq.moments.uncertainty import bootstrap, expectation_range, monte_carlo_error
 
 __all__ = [
     "L1",
@@ -25,10 +29,16 @@ __all__ = [
     "Status",
     "TargetESS",
     "Within",
+    "bootstrap",
+    "expectation_range",
     "fit_moments",
+    "fit_stochastic",
+    "haar_average",
     "lam_path",
     "moment_cost",
+    "monte_carlo_error",
     "nesterov",
     "newton",
+    "refine",
     "sgd",
 ]

@@ -19,10 +19,9 @@ from jaxuq.moments.target import as_target
 
 def as_nodes(ensemble: Ensemble) -> Nodes:
     # An ODE solver's tolerance is the error of its outputs; a plain function has only rounding.
-    error = getattr(ensemble.model, "rtol", None)
-    return Nodes(
-        ensemble.x, ensemble.u, ensemble.weights, ensemble.ok, 0.0 if error is None else error
-    )
+    tolerances = getattr(ensemble.model, "tolerances", None)
+    error = 0.0 if tolerances is None else tolerances(ensemble.u.dtype).rtol
+    return Nodes(ensemble.x, ensemble.u, ensemble.weights, ensemble.ok, error)
 
 
 def as_terms(

@@ -68,7 +68,7 @@ def fit_kernel(
     basis = whiten(problem)
     choice = _search(*jax.lax.stop_gradient((problem, basis, lam, start)), settings)
     optimum = differentiable(Inputs(problem, lam), Found(choice, basis))
-    outcome = _describe(nodes, problem, optimum, choice)
+    outcome = outcome_of(nodes, problem, optimum, choice)
     status = outcome.status
     if isinstance(lam, Discrepancy):
         fine = status == Status.CONVERGED
@@ -115,7 +115,7 @@ def _warm_params(solver: Solver, start: Score, cold: Array) -> Array:
     return jnp.where(jnp.isfinite(params).all(), params, cold)
 
 
-def _describe(nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice) -> Outcome:
+def outcome_of(nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice) -> Outcome:
     terms, lam, regulariser = problem.terms, optimum.lam, problem.terms.regulariser
     # A failed solve may leave no density at all.
     usable = matmul(problem.weights, regulariser.density(optimum.scores)) > 0

@@ -9,7 +9,7 @@ from jaxuq._checks import is_traced
 from jaxuq._jax import matmul
 from jaxuq._report import Report
 from jaxuq.distribution import Distribution
-from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.ensemble.ensemble import Ensemble, Model
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.moments.choose import Rule
 from jaxuq.moments.diagnosis import describe, doubts
@@ -112,6 +112,21 @@ class MomentFit(Distribution):
         omega = jnp.zeros(self.ensemble.u.shape[1]) if self.terms.constraint is None else raw[m:]
         return DualVariables(score.level - matmul(raw, score.centre), raw[:m], omega)
 
+    @property
+    def setting(self) -> Scalar | Rule:
+        """The λ that was given, or the rule that chose it."""
+        return self.lam if self.rule is None else self.rule
+
+    @property
+    def model(self) -> Model:
+        """The ensemble's model."""
+        if self.ensemble.model is None:
+            raise ValueError(
+                "This needs to solve the model at new points. Pass `model=` to `Ensemble` or "
+                "`load`, or use `resample` to draw from the nodes."
+            )
+        return self.ensemble.model
+
     def ratio(self, x: Rows) -> Float[Array, " n"]:
         scores, ok = self._scores(x)
         return jnp.where(ok, self.terms.regulariser.density(scores), 0) / (1 - self.dropped_mass)
@@ -126,12 +141,7 @@ class MomentFit(Distribution):
         return jnp.where(ok, log_prior + scores - jnp.log1p(-self.dropped_mass), -jnp.inf)
 
     def _scores(self, x: Rows) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
-        if self.ensemble.model is None:
-            raise ValueError(
-                "Densities and fresh draws solve the model at new points. Pass `model=` to "
-                "`Ensemble` or `load`, or use `resample` to draw from the nodes."
-            )
-        u, ok = evaluate(self.ensemble.model, x)
+        u, ok = evaluate(self.model, x)
         return jnp.where(ok, self.outcome.score(self.terms, x, u), 0), ok
 
     def _report(self) -> Report:

@@ -1,0 +1,52 @@
+"""The finite-dimensional problem on Haar wavelets."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxuq._checks import as_count
+from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.priors.base import Prior
+
+MAX_CELLS_LOG2 = 22
+
+
+class _CellMeans(eqx.Module):
+    """A model that is constant on each dyadic cell, and NaN on a cell that had no node."""
+
+    prior: Prior
+    means: Float[Array, "cells q"]
+    side: int = eqx.field(static=True)
+
+    def __call__(self, x: Float[Array, " d"]) -> Float[Array, " q"]:
+        return self.means[_cells(self.prior, x[None], self.side)[0]]
+
+
+def haar_average(ensemble: Ensemble, level: int) -> Ensemble:
+    """Replace each node's outputs by their mean over its cell of a dyadic grid.
+
+    The grid has 2^(level + 1) cells a side in the prior's unit coordinates. Fitting means on the
+    result solves the problem on Haar wavelets up to that level (Villalón, Yang and Sing Long 2024,
+    Theorem 2). To fit higher moments that way, make them outputs first.
+    """
+    if not isinstance(ensemble, Ensemble) or ensemble.prior is None:
+        raise ValueError("`ensemble` must be an Ensemble that has its prior.")
+    prior, level = ensemble.prior, as_count(level, "level", minimum=0)
+    if (bits := (level + 1) * prior.dim) > MAX_CELLS_LOG2:
+        raise ValueError(f"`level` asks for 2^{bits} cells. The limit is 2^{MAX_CELLS_LOG2}.")
+    cells = _cells(prior, jnp.where(ensemble.ok[:, None], ensemble.x, 0), 2 ** (level + 1))
+    mass = jax.ops.segment_sum(ensemble.weights, cells, 2**bits)[:, None]
+    totals = jax.ops.segment_sum(ensemble.weights[:, None] * ensemble.u, cells, 2**bits)
+    means = totals / jnp.where(mass > 0, mass, 1)
+    model = _CellMeans(prior, jnp.where(mass > 0, means, jnp.nan), 2 ** (level + 1))
+    averaged = Ensemble(
+        ensemble.x, means[cells], ensemble.weights, prior=prior, model=model, max_dropped=1
+    )
+    failures = (ensemble.ok, ensemble.dropped_mass)
+    return eqx.tree_at(lambda e: (e.ok, e.dropped_mass), averaged, failures)
+
+
+def _cells(prior: Prior, x: Float[Array, "n d"], side: int) -> Int[Array, " n"]:
+    corners = jnp.floor(prior.to_unit(x) * side).astype(jnp.int32)
+    return jnp.ravel_multi_index(tuple(corners.T), (side,) * prior.dim, mode="clip")

@@ -1,0 +1,110 @@
+"""Sampling error, Monte Carlo error, what the data leave open, and more nodes."""
+
+import cvxpy as cp
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from moment_cases import PRIOR, N, decay, decay_case
+
+import jaxuq as uq
+from jaxuq.problems import pharmacokinetics
+
+
+def test_the_bootstrap_of_a_direct_measurement_is_the_normal_interval(key):
+    ensemble = uq.push_forward(lambda x: x, uq.Box(0, 1), 4096, key=key)
+    interval = uq.bootstrap(uq.fit_moments(ensemble, 0.6, sigma=0.01, lam=0), key=key, n=1000)
+    np.testing.assert_allclose(np.ravel(interval), 0.6 + 0.01645 * np.array([0, -1, 1]), atol=2e-3)
+
+
+def test_monte_carlo_error_is_the_scatter_between_ensembles(key):
+    _, y = decay_case()
+    nodes = PRIOR.sample(key, 200 * 1000).reshape(200, 1000, 2)
+    fits = [uq.fit_moments(uq.Ensemble(x, jax.vmap(decay)(x)), y, lam=1e-2) for x in nodes]
+    errors = np.mean([uq.monte_carlo_error(fit) for fit in fits[:20]], 0)
+    np.testing.assert_allclose(errors, np.std([fit.mean() for fit in fits], 0), rtol=0.15)
+
+
+def test_the_range_of_an_expectation_equals_cvxpys():
+    ensemble, y = decay_case()
+    found = uq.expectation_range(uq.fit_moments(ensemble, y, sigma=0.02), lambda x: x**2)
+    weights = cp.Variable(N, nonneg=True)
+    fits = [
+        cp.sum(weights) == 1,
+        cp.norm(np.asarray(ensemble.u).T @ weights - y) <= 0.02 * 12.5916**0.5,
+    ]
+    for index, values in enumerate(np.asarray(ensemble.x).T ** 2):
+        for limit, aim in [(found.lower, cp.Minimize), (found.upper, cp.Maximize)]:
+            assert limit[index] == pytest.approx(
+                cp.Problem(aim(values @ weights), fits).solve(), 1e-5
+            )
+
+
+def test_an_exact_mean_leaves_markovs_bound(key):
+    ensemble = uq.push_forward(lambda x: x, uq.Box(0, 1), 4096, key=key)
+    found = uq.expectation_range(uq.fit_moments(ensemble, 0.2, lam=0), lambda x: x[0] > 0.5)
+    np.testing.assert_allclose([found.lower, found.upper], [0, 0.4], atol=1e-3)
+
+
+def test_prediction_under_a_new_model():
+    fit = uq.fit_moments(*decay_case(), lam=1e-2)
+    doubled = uq.predict(fit, lambda x: 2 * x)
+    np.testing.assert_allclose(doubled.mean(), 2 * fit.mean())
+    np.testing.assert_allclose(doubled.cov(), 4 * fit.cov())
+    np.testing.assert_allclose(doubled.quantile([0.1, 0.9]), 2 * fit.quantile([0.1, 0.9]))
+    np.testing.assert_allclose(uq.predict(fit).mean(), fit.predicted)
+    with pytest.raises(ValueError, match="max_dropped"):
+        uq.predict(fit, lambda x: jnp.log(x[1] - 0.7))
+
+
+def mixed(x):
+    return jnp.tanh(x + 0.3 * jnp.roll(x, 1))
+
+
+def test_refining_a_narrow_population_in_six_dimensions(key):
+    prior = uq.Box(-np.ones(6), 1)
+    centre = np.linspace(-0.6, 0.5, 6)
+    readings = uq.push_forward(mixed, uq.Box(centre - 0.1, centre + 0.1), 4096, key=key).u
+    summary = uq.Summary(readings.mean(0), readings.std(0), 200)
+    rough = uq.fit_moments(uq.push_forward(mixed, prior, 20_000, key=key), summary, throw=False)
+    assert rough.status == uq.Status.INCONSISTENT
+    fit = uq.refine(rough, key=key, ess=1000, max_solves=480_000)
+    assert fit.ess >= 1000
+    np.testing.assert_allclose(fit.mean(), centre, atol=0.015)
+    np.testing.assert_allclose(uq.predict(fit).std(), readings.std(0), rtol=0.15)
+
+
+def test_refining_keeps_the_problem_and_meets_a_tolerance(key):
+    # Mean 0.99 on [0, 1] gives a ramp of width 0.03, whatever the nodes.
+    rough = uq.fit_moments(uq.push_forward(lambda x: x, uq.Box(0, 1), 4096, key=key), 0.99, lam=0)
+    fit = uq.refine(rough, key=key, ess=5000)
+    np.testing.assert_allclose(fit.pdf([0.96, 0.985, 1.0]), [0, 100 / 3, 200 / 3], rtol=0.05)
+    rough = uq.fit_moments(*decay_case(), lam=1e-2)
+    fit = uq.refine(rough, key=key, ess=1, tolerance=0.005)
+    assert (uq.monte_carlo_error(fit) <= 0.005 * fit.std()).all()
+    assert (uq.monte_carlo_error(rough) > 0.005 * rough.std()).any()
+
+
+def test_refining_gives_up_with_the_reason(key):
+    ensemble, y = decay_case()
+    with pytest.raises(uq.InfeasibleError, match="error bars"):
+        uq.refine(uq.fit_moments(ensemble, y[::-1], sigma=0.01, throw=False), key=key)
+    with pytest.raises(uq.FitError, match="max_solves"):
+        uq.refine(uq.fit_moments(ensemble, y, sigma=0.01), key=key, ess=1e5, max_solves=5000)
+
+
+@pytest.mark.slow
+def test_fifty_simulated_studies(key):
+    model = pharmacokinetics.model()
+    ensemble = uq.push_forward(model, pharmacokinetics.prior(), 8192, key=key)
+    truth = uq.push_forward(model, pharmacokinetics.population(), 2**16, key=key).u
+    ratios, covered = [], []
+    for study_key in jax.random.split(key, 50):
+        fit = uq.fit_moments(ensemble, pharmacokinetics.study(study_key))
+        interval = uq.bootstrap(fit, lambda fit: fit.predicted, key=study_key)
+        ratios.append(uq.predict(fit).std() / truth.std(0))
+        covered.append((interval.lower <= truth.mean(0)) & (truth.mean(0) <= interval.upper))
+    print(f"SD over truth {np.median(ratios, 0)}, overall {np.median(ratios):.3f}")
+    print(f"coverage {np.mean(covered):.3f}")
+    assert np.median(ratios) == pytest.approx(1, abs=0.25)
+    assert 0.8 <= np.mean(covered) <= 0.97
