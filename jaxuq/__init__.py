@@ -10,3 +10,11 @@ from jaxuq.models import *
 from jaxuq.moments import *
 from jaxuq.prediction import predict as predict
 from jaxuq.priors import *
+
+
+def __getattr__(name: str) -> object:
+    if name == "plot":
+        import importlib
+
+        return importlib.import_module("jaxuq.plot")
+    raise AttributeError(f"module 'jaxuq' has no attribute {name!r}")
