@@ -172,6 +172,18 @@ def test_a_zero_pivot_rejects_the_step():
     np.testing.assert_allclose(u, np.hstack([4 / 3 - lag, -4 / 3 + 4 * lag]), rtol=1e-6)
 
 
+def test_many_readings():
+    times, x = np.linspace(0.01, 2, 400), rates()
+    u, _ = fused(uq.ODEModel(decay, [1.0, 2.0], times), x)
+    np.testing.assert_allclose(u, np.kron(np.exp(-x * times), [1, 2]), rtol=1e-8)
+
+
+def test_a_call_with_no_rows_compiles():
+    solver = FusedSolver(decay_model(), rates())
+    assert solver(rates()[:0])[0].shape == (0, 3)
+    assert solver.compile_seconds == 0
+
+
 def test_a_row_does_not_depend_on_its_neighbours_or_its_thread():
     x = rates(70)
     solver = FusedSolver(decay_model(), x)
@@ -192,7 +204,7 @@ def test_float32(float32, solver):
 
 
 def test_under_jit_and_vmap():
-    model, x = decay_model(), rates(12).reshape(2, 6, 1)
+    model, x = decay_model(), rates(1200).reshape(2, 600, 1)
     u, _ = eqx.filter_jit(lambda m, x: jax.vmap(lambda rows: FusedSolver(m, rows)(rows))(x))(
         model, x
     )

@@ -15,7 +15,7 @@ from jaxuq.models.fused.scalars import Scalar, Unsupported
 
 Scalars: TypeAlias = np.ndarray
 
-MAX_PRODUCTS = 200_000
+MAX_PRODUCTS = 50_000
 
 
 def from_values(values: Any) -> Scalars:
@@ -94,6 +94,8 @@ def _dot(eqn: JaxprEqn, a: Scalars, b: Scalars) -> Scalars:
 
 def _reduce(name: str, eqn: JaxprEqn, a: Scalars) -> Scalars:
     rule, empty = elementwise.REDUCTIONS[name]
+    if name in elementwise.LOGIC and not all(map(s.is_bool, a.flat)):
+        raise Unsupported("it combines the bits of integers")
     columns = _grouped(a, eqn.params["axes"]).T
     result = np.full(len(columns), empty, object)
     for i, column in enumerate(columns if a.size else ()):

@@ -26,6 +26,7 @@ from jaxuq.models.status import Status
 from jaxuq.models.steps import Trial, is_explicit
 
 MAX_STATES = 200
+MAX_READINGS = 200_000
 # Steps are counted in the working precision.
 _MOST_STEPS_IN_FLOAT32 = 2**24
 
@@ -55,6 +56,8 @@ class _Builder:
         self.size, self.segments = len(self.y0), len(schedule[0])
         if self.size > MAX_STATES:
             raise Unsupported(f"it has {self.size:,} states, and the limit is {MAX_STATES}")
+        if self.size * self.segments > MAX_READINGS:
+            raise Unsupported(f"it is too large: states × stops is over {MAX_READINGS:,}")
         self.vector = jax.ShapeDtypeStruct((self.size,), signature.dtype)
         self.segment = program.variable(0, "index")
         self.start, self.stop, self.regime = map(self._in_this_segment, schedule)

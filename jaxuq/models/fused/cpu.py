@@ -15,7 +15,7 @@ from jaxuq.models.fused.print_llvm import MathFunction, print_llvm
 from jaxuq.models.fused.program import Program
 from jaxuq.models.fused.scalars import Unsupported
 
-SECONDS_PER_INSTRUCTION = 3.5e-5
+SECONDS_PER_INSTRUCTION = 3e-5
 # Cells live on the stack, at up to 64 bytes each.
 MAX_CELLS = 40_000
 
@@ -35,10 +35,12 @@ class CpuKernel:
 
     def __init__(self, program: Program, dtype: np.dtype) -> None:
         host = _host()
-        program.require_at_most(MAX_CELLS)
-        size = len(program.instructions)
         # A small program waits on its own results, so it has time for more registers of samples.
+        size = len(program.instructions)
         registers = 4 if size < 800 else 2 if size < 1800 else 1
+        program.require_at_most(MAX_CELLS)
+        if registers * program.cell_count > MAX_CELLS:
+            registers = 1
         self.lanes = registers * host.vector_bytes // dtype.itemsize
         self.outputs = program.outputs.size
         self._addresses: dict[str, int] = {}
@@ -58,7 +60,9 @@ class CpuKernel:
 
     def launch(self, *arrays: np.ndarray) -> None:
         """Run on contiguous inputs, shared values, outputs and statuses, without the GIL."""
-        (self._function or self._load())(*(array.ctypes.data for array in arrays), len(arrays[0]))
+        function, count = self._function or self._load(), len(arrays[0])
+        if count:
+            function(*(array.ctypes.data for array in arrays), count)
 
     def _find_function(self, dtype: np.dtype, name: str, arity: int) -> MathFunction:
         """The GNU C library's vector version of a math function, or else the plain one."""
@@ -104,8 +108,9 @@ class _Host:
         llvm.initialize_native_asmprinter()
         name, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
         self.llvm: Any = llvm
+        # Level 2 adds a scheduler that can take minutes, and gives code that is no faster.
         self.machine = llvm.Target.from_default_triple().create_target_machine(
-            name, features.flatten(), opt=2, reloc="pic", codemodel="small"
+            name, features.flatten(), opt=1, reloc="pic", codemodel="small"
         )
         self.linker = llvm.create_lljit_compiler(use_jit_link=True)
         self.description = (
@@ -124,14 +129,13 @@ class _Host:
             self.vector_math = None
 
     def compile(self, source: str) -> bytes:
-        """The program is already simplified, so a few passes do as well as LLVM's full set."""
+        """The program is already simplified, so LLVM need only move cells to registers."""
         llvm = self.llvm
         module = llvm.parse_assembly(source, llvm.create_context())
         module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
         module.verify()
         passes = llvm.create_new_module_pass_manager()
         passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
         passes.run(module, llvm.create_pass_builder(self.machine, llvm.PipelineTuningOptions()))
         return self.machine.emit_object(module)
 

@@ -43,8 +43,9 @@ class CudaKernel:
 
     def launch(self, *arrays: Any) -> None:
         """Run on contiguous inputs, shared values, outputs and statuses on the current device."""
-        count = len(arrays[0])
-        self._kernel((-(-count // THREADS),), (THREADS,), (*arrays, np.int64(count)))
+        kernel, count = self._kernel, len(arrays[0])
+        if count:
+            kernel((-(-count // THREADS),), (THREADS,), (*arrays, np.int64(count)))
 
     @functools.cached_property
     def _kernel(self) -> Any:

@@ -19,12 +19,17 @@ _ON_OTHERS = {
     **{"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"},
 }
 
+# LLVM's time is quadratic in the length of a basic block, so a branch that is always taken ends one
+# after this many instructions.
+_PIECE = 700
+
 # Lanes past the last row repeat it, so that no load or store needs a mask.
 _KERNEL = """
 define void @solve(ptr noalias %inputs, ptr noalias %shared, ptr noalias %outputs,
                    ptr noalias %status, i64 %count) nounwind {{
 entry:
 {locals}
+  %always = icmp sgt i64 %count, 0
   %last = sub i64 %count, 1
   %last.one = insertelement {rows} poison, i64 %last, i64 0
   %last.all = shufflevector {rows} %last.one, {rows} poison, {zeros}
@@ -76,8 +81,12 @@ def print_llvm(
 ) -> str:
     """The function `solve`, which runs blocks of `lanes` samples in lockstep."""
     printer = _Printer(dtype, lanes, find_function)
-    for instruction in program.instructions:
+    for number, instruction in enumerate(program.instructions, 1):
         printer.print(instruction)
+        if number % _PIECE == 0:
+            printer.lines.append(
+                f"  br i1 %always, label %piece{number}, label %exit\npiece{number}:"
+            )
     local_lines = [
         f"  %{cells.name} = alloca [{cells.size} x {printer.types[cells.kind]}]"
         for cells in program.locals

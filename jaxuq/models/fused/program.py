@@ -83,6 +83,10 @@ class Program:
         used = dict.fromkeys(line.cells for line in self._body)
         return [cells for cells in used if cells is not None and cells.place == "local"]
 
+    @property
+    def cell_count(self) -> int:
+        return sum(cells.size for cells in self.locals)
+
     def cells(self, size: int, kind: Kind = "real") -> Cells:
         return Cells(f"c{next(self._numbers)}", size, kind)
 
@@ -112,7 +116,7 @@ class Program:
         return [kept.get(value, value) for value in values]
 
     def require_at_most(self, cells: int) -> None:
-        if (needed := sum(local.size for local in self.locals)) > cells:
+        if (needed := self.cell_count) > cells:
             raise Unsupported(
                 f"it is too large: a solve holds {needed:,} numbers, and the limit is {cells:,}"
             )

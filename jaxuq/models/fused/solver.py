@@ -1,6 +1,7 @@
 """Run compiled kernels on rows of inputs, passing the rows that fail to the next attempt."""
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -47,8 +48,8 @@ class FusedSolver:
         """The readings, NaN where a solve failed, and each row's `Status`, for any number of rows.
 
         On the CPU the results are NumPy arrays, and a call uses one core without holding the GIL,
-        so give each thread its own rows. Under `jit` or `vmap` it is a callback, and has no
-        derivative. On a GPU, JAX arrays go in and come out.
+        so give each thread its own rows. Under `jit` or `vmap` it is a callback on every core, and
+        has no derivative. On a GPU, JAX arrays go in and come out.
         """
         dim, dtype = self._signature.dim, self._signature.dtype
         if x.ndim != 2 or x.shape[1] != dim or x.dtype != dtype:
@@ -59,7 +60,15 @@ class FusedSolver:
             return self._run(x, self._shared)
         u = jax.ShapeDtypeStruct((len(x), self.outputs), dtype)
         shapes = u, jax.ShapeDtypeStruct((len(x),), np.int32)
-        return jax.pure_callback(self._run, shapes, x, self._shared, vmap_method="sequential")
+        return jax.pure_callback(
+            self._run_in_threads, shapes, x, self._shared, vmap_method="sequential"
+        )
+
+    def _run_in_threads(self, x: Any, shared: Any) -> tuple[np.ndarray, ...]:
+        x, run = np.asarray(x), functools.partial(self._run, shared=np.asarray(shared))
+        with ThreadPoolExecutor() as pool:
+            parts = list(pool.map(run, np.array_split(x, 1 + min(len(x) // 512, 255))))
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
     def _run_on_gpu(self, x: Array) -> tuple[Array, Array]:
         """DLPack lends each library the other's memory, and orders their streams."""
@@ -93,8 +102,7 @@ def _attempt(kernel: Any, again: bool, x: Any, shared: Any) -> tuple[Any, Any]:
     shared = np.array(shared)
     shared[RETRYING] = again
     u, status = kernel.xp.empty((len(x), kernel.outputs), x.dtype), kernel.xp.empty(len(x), x.dtype)
-    if len(x):
-        kernel.launch(x, kernel.xp.asarray(shared), u, status)
+    kernel.launch(x, kernel.xp.asarray(shared), u, status)
     return u, status
 
 
