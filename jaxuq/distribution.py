@@ -7,14 +7,27 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq import _weighted
-from jaxuq._checks import as_count, as_floats, as_key, as_vector, require, require_fits
+from jaxuq._checks import (
+    as_count,
+    as_floats,
+    as_key,
+    as_points,
+    as_scalar,
+    as_vector,
+    is_traced,
+    require,
+    require_fits,
+)
 from jaxuq._jax import divide
+from jaxuq._report import Report, describe_inputs, few_nodes
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.priors.base import Prior, Rows
-from jaxuq.priors.proposal import Proposal, rejection_sample
+from jaxuq.priors.proposal import Proposal, Ratio, rejection_sample
+
+_divide = jax.jit(divide)
 
 
 class Marginal(NamedTuple):
@@ -22,6 +35,51 @@ class Marginal(NamedTuple):
 
     edges: Float[Array, " bins+1"]
     density: Float[Array, " bins"]
+
+
+class Region(eqx.Module):
+    """Where a distribution's density is highest.
+
+    `members` marks the nodes inside. It holds `mass` of the distribution and `prior_mass` of the
+    prior, and `edge` is the member of least density.
+    """
+
+    distribution: "Distribution"
+    members: Bool[Array, " n"]
+    mass: Float[Array, ""]
+    prior_mass: Float[Array, ""]
+    edge: Float[Array, " d"]
+
+    def contains(self, x: Any) -> Bool[Array, "*batch"]:
+        """Whether one point, or each of a batch, lies in the region."""
+        rows, batch = as_points(x, "x", self.distribution.dim)
+        log_prob = self.distribution._relative_log_prob(jnp.vstack([self.edge, rows]))
+        return _at_least(log_prob[1:], log_prob[0]).reshape(batch)
+
+
+@jax.jit
+def add_log(log_prob: Float[Array, " n"], ratio: Float[Array, " n"]) -> Float[Array, " n"]:
+    """`log_prob + log(ratio)`, with finite derivatives where the ratio is zero."""
+    return jnp.where(ratio > 0, log_prob + jnp.log(jnp.where(ratio > 0, ratio, 1)), -jnp.inf)
+
+
+@jax.jit
+def _or_heaviest(usable: Array, x: Rows, nodes: Rows, weights: Array) -> Rows:
+    return jnp.where(usable[:, None], x, nodes[jnp.argmax(weights)])
+
+
+def _at_least(log_prob: Array, level: Array) -> Array:
+    """Densities that differ by rounding alone count as equal."""
+    return log_prob >= level - 32 * jnp.finfo(log_prob.dtype).eps * (1 + jnp.abs(level))
+
+
+@jax.jit
+def _highest(log_prob: Array, weights: Array, mass: Array) -> tuple[Array, Array]:
+    order = jnp.argsort(-log_prob)
+    total = jnp.cumsum(weights[order])
+    last = jnp.searchsorted(total, mass * total[-1] * (1 - 8 * jnp.finfo(total.dtype).eps))
+    edge = order[jnp.minimum(last, jnp.count_nonzero(weights) - 1)]
+    return _at_least(log_prob, log_prob[edge]), edge
 
 
 class Distribution(Prior):
@@ -96,10 +154,33 @@ class Distribution(Prior):
         """The mean of `f(x)`, for a JAX function of one input that returns arrays."""
         if not callable(f):
             raise TypeError(f"`f` must be a function of x, but is {f!r}.")
-        # A failed node may be NaN, which would reach the gradients even with weight zero.
-        x, ok = self.ensemble.x, self.ensemble.ok
-        values = jax.vmap(f)(jnp.where(ok[:, None], x, x[jnp.argmax(self.weights)]))
+        values = jax.vmap(f)(self._finite_nodes())
         return jax.tree.map(lambda leaf: _weighted.mean(self.weights, leaf), values)
+
+    def probability(self, event: Prior | Callable[[Float[Array, " d"]], Any]) -> Float[Array, ""]:
+        """The probability of an event: a prior's support, or where `event(x)` is true."""
+        if isinstance(event, Prior):
+            if event.dim != self.dim:
+                raise ValueError(f"`event` has {event.dim} inputs, but there are {self.dim}.")
+            inside = jnp.isfinite(event._log_prob(self._finite_nodes()))
+        elif callable(event):
+            inside = jax.vmap(lambda x: jnp.asarray(event(x)))(self._finite_nodes())
+        else:
+            raise TypeError(f"`event` must be a Box or a function of x, but is {event!r}.")
+        if inside.dtype != bool or inside.size != len(inside):
+            raise TypeError(
+                "`event` must return one true or false value, but returns "
+                f"{inside.dtype} of shape {inside.shape[1:]}."
+            )
+        return jnp.minimum(jnp.sum(self.weights, where=inside.ravel()), 1)
+
+    def highest_density(self, mass: Any = 0.95) -> Region:
+        """The smallest region that holds at least `mass`. Nodes of equal density stay together."""
+        mass = as_scalar(mass, "mass")
+        mass = require((mass > 0) & (mass <= 1), "`mass` must be above 0 and at most 1.", mass)
+        members, edge = _highest(self._log_prob_at_nodes(), self.weights, mass)
+        held, prior_held = (w.sum(where=members) for w in (self.weights, self.ensemble.weights))
+        return Region(self, members, held, prior_held, self.ensemble.x[edge])
 
     def mode(self) -> Float[Array, " d"]:
         """The node of highest Lebesgue density. With no prior, the most upweighted node."""
@@ -128,6 +209,21 @@ class Distribution(Prior):
         require_fits((n, self.dim), "n")
         return jax.random.choice(as_key(key), self.ensemble.x, (n,), p=self.weights)
 
+    def __str__(self) -> str:
+        return repr(self) if is_traced(self) or self.weights.ndim > 1 else self._report().text()
+
+    def _repr_html_(self) -> str | None:
+        return None if self.weights.ndim > 1 else self._report().html()
+
+    def _report(self) -> Report:
+        table, notes = describe_inputs(self.ensemble, self.weights)
+        nodes = f"{float(self.ess):,.0f} effective nodes of {len(self.weights):,}"
+        headline = f"{self._headline()}: {nodes}"
+        return Report(headline, [table], few_nodes(self.ensemble, self.weights) + notes)
+
+    def _headline(self) -> str:
+        return type(self).__name__
+
     def to_unit(self, x: Rows) -> Rows:
         return self.prior.to_unit(x)
 
@@ -140,22 +236,55 @@ class Distribution(Prior):
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
         return self._reweight(self.prior._log_prob(x), x)
 
+    def _relative_log_prob(self, x: Rows) -> Float[Array, " n"]:
+        """`_log_prob` up to a constant, for subclasses whose constant is costly."""
+        return self._log_prob(x)
+
     def _reweight(self, log_prior: Float[Array, " n"], x: Rows) -> Float[Array, " n"]:
-        ratio = self._ratio_on_support(x, jnp.isfinite(log_prior))
-        return jnp.where(ratio > 0, log_prior + jnp.log(jnp.where(ratio > 0, ratio, 1)), -jnp.inf)
+        return add_log(log_prior, self._ratio_on_support(x, jnp.isfinite(log_prior)))
+
+    def _finite_nodes(self) -> Rows:
+        # A failed node may be NaN, which would reach the gradients even with weight zero.
+        return _or_heaviest(self.ensemble.ok, self.ensemble.x, self.ensemble.x, self.weights)
 
     def _ratio_on_support(self, x: Rows, inside: Array) -> Float[Array, " n"]:
         # The model may be slow or undefined outside the prior, so it is not asked there.
-        stand_in = self.ensemble.x[jnp.argmax(self.weights)]
-        return jnp.where(inside, self.ratio(jnp.where(inside[:, None], x, stand_in)), 0)
+        ratio = self.ratio(_or_heaviest(inside, x, self.ensemble.x, self.weights))
+        return jnp.where(inside, ratio, 0)
 
     def _sample(self, key: PRNGKeyArray, n: int) -> Rows:
-        proposal, bound = Proposal.fit(self.prior, self.ensemble.x, self.weights, self._node_ratios)
-        return rejection_sample(key, n, proposal, bound, self._ratio_on_support)
+        return self._draw_by(self._ratio_on_support, key, n)
+
+    def _draw_by(self, ratio: Ratio, key: PRNGKeyArray, n: int) -> Rows:
+        return rejection_sample(key, n, *self._proposal(), self._from_root(ratio))
+
+    def _proposal(self) -> tuple[Proposal, Float[Array, ""]]:
+        """One on the root of a chain of results, so that no draw waits on another's rejection."""
+        root, ratios = self._root, self._node_ratios
+        if isinstance(self.prior, Distribution):
+            ratios = self._from_root(lambda x, inside: self._node_ratios)(
+                self._finite_nodes(), self.ensemble.ok
+            )
+        return Proposal.fit(root, self.ensemble.x, self.weights, ratios)
+
+    @property
+    def _root(self) -> Prior:
+        return prior._root if isinstance(prior := self.prior, Distribution) else prior
+
+    def _from_root(self, ratio: Ratio) -> Ratio:
+        """Turn a density relative to `prior` into one relative to the root of the chain."""
+        if not isinstance(prior := self.prior, Distribution):
+            return ratio
+
+        def product(x: Rows, inside: Array) -> Float[Array, " n"]:
+            earlier = prior._from_root(prior._ratio_on_support)(x, inside)
+            return earlier * ratio(x, earlier > 0)
+
+        return product
 
     @property
     def _node_ratios(self) -> Float[Array, " n"]:
-        return divide(self.weights, self.ensemble.weights)
+        return _divide(self.weights, self.ensemble.weights)
 
     def _log_prob_at_nodes(self) -> Float[Array, " n"]:
         prior = self.ensemble.prior

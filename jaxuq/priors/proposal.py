@@ -1,21 +1,30 @@
 """Draw where a reweighted prior lives: a fitted proposal, and exact rejection from it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq import _weighted
 from jaxuq._checks import require
 from jaxuq._jax import drive, matmul
 from jaxuq.priors.base import Prior, Rows, inside_cube
+from jaxuq.priors.sobol import sobol, uniform
+from jaxuq.priors.special import probit
+
+T = TypeVar("T")
+# A density relative to a prior, given rows and which of them lie on its support.
+Ratio = Callable[[Rows, Bool[Array, " n"]], Float[Array, " n"]]
 
 MAX_TRIES_PER_DRAW = 100_000
+REPLICATES = 16
+_FITTED_NODES = 2**15
 _PRIOR_SHARES = (1.0, 0.5, 0.1)
 _WIDENINGS = (1.1, 1.4, 2.0)
 
@@ -39,21 +48,111 @@ class Proposal(eqx.Module):
 
         Also returns the largest ratio of their density to the proposal's.
         """
-        x, weights, ratios = jax.lax.stop_gradient((x, weights, ratios))
-        unit = inside_cube(prior.to_unit(jnp.where(weights[:, None] > 0, x, x[weights.argmax()])))
-        *parameters, bound = _fit(unit, prior.unit_log_prob(unit), weights, ratios)
+        x, weights, ratios = _representatives(*jax.lax.stop_gradient((x, weights, ratios)))
+        *parameters, bound = _fit(*_on_prior(_locate, prior)(prior, x), weights, ratios)
         return Proposal(prior, *parameters), bound
 
     def draw(self, key: PRNGKeyArray, n: int) -> tuple[Rows, Float[Array, " n"]]:
         """Independent draws and their importance weights, which are zero off the support."""
-        prior_key, normal_key = jax.random.split(key)
-        x, unit = _mix(self, normal_key, self.prior._sample(prior_key, n))
-        return x, _importance(self, unit, self.prior.unit_log_prob(unit))
+        return self._place(*_independent_cube(key, n, self.prior.dim + 1))
+
+    def spread(self, key: PRNGKeyArray, n: int) -> tuple[Rows, Float[Array, " n"]]:
+        """Like `draw`, but as evenly spread as `replicated_nodes`."""
+        return self._place(*_replicated_cube(key, n, self.prior.dim + 1))
+
+    def _place(self, cube: Rows, key: PRNGKeyArray) -> tuple[Rows, Float[Array, " n"]]:
+        prior, unit = self.prior, None
+        if not prior.uniform_on_cube:
+            unit = prior.to_unit(prior._sample(key, len(cube)))
+        return _on_prior(_draw, prior)(self, cube, unit)
+
+    def log_prob(self, x: Rows) -> Float[Array, " n"]:
+        """The Lebesgue log-density of the draws that land on the prior's support."""
+        return _on_prior(_log_prob, self.prior)(self, x)
+
+
+def _flat(function: Callable[[Array], Array], rows: Rows) -> Rows:
+    """Apply an elementwise function in a loop of its own, since short rows do not vectorise.
+
+    XLA cannot fuse across a branch, even one that is always taken.
+    """
+    values = rows.ravel()
+    return jax.lax.cond(values[0] == jnp.inf, jnp.ones_like, function, values).reshape(rows.shape)
+
+
+def _on_prior(function: Callable[..., T], prior: Prior) -> Callable[..., T]:
+    """Compile `function`, unless the prior may be a result, whose model runs best eagerly."""
+    return eqx.filter_jit(function) if prior.uniform_on_cube else function
+
+
+def replicated_nodes(prior: Prior, key: PRNGKeyArray, n: int) -> Rows:
+    """Nodes whose rows come in turn from `REPLICATES` independent Sobol sets."""
+    if not prior.uniform_on_cube:
+        return prior._sample(key, n)
+    return _from_cube(prior, _replicated_cube(key, n, prior.dim + 1)[0])
+
+
+@eqx.filter_jit
+def _from_cube(prior: Prior, cube: Rows) -> Rows:
+    return prior.from_unit(cube[:, 1:])
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _independent_cube(key: PRNGKeyArray, n: int, dim: int) -> tuple[Rows, PRNGKeyArray]:
+    """Points of the cube, and a spare key."""
+    keys = jax.random.split(key)
+    return uniform(keys[0], n, dim), keys[1]
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _replicated_cube(key: PRNGKeyArray, n: int, dim: int) -> tuple[Rows, PRNGKeyArray]:
+    keys = jax.random.split(key, REPLICATES + 1)
+    sets = jax.vmap(lambda key: sobol(key, -(-n // REPLICATES), dim), out_axes=1)
+    return sets(keys[1:]).reshape(-1, dim)[:n], keys[0]
+
+
+@jax.jit
+def _representatives(x: Rows, weights: Array, ratios: Array) -> tuple[Rows, Array, Array]:
+    """Few enough nodes to fit quickly, all finite."""
+    if len(x) <= _FITTED_NODES:
+        return jnp.where(weights[:, None] > 0, x, x[weights.argmax()]), weights, ratios
+    # Golden-ratio steps, unlike even ones, cannot fall in step with a Sobol sequence or a grid.
+    levels = np.sort(np.arange(1, _FITTED_NODES + 1) * (5**0.5 - 1) / 2 % 1)
+    total = jnp.cumsum(weights)
+    chosen = jnp.searchsorted(total, levels.astype(total.dtype) * total[-1])
+    chosen = jnp.where(weights[chosen] > 0, chosen, weights.argmax())
+    # Repeats of a node are pooled on the first, so that the effective sample size is kept.
+    pooled = jnp.zeros(_FITTED_NODES, weights.dtype)
+    pooled = pooled.at[jnp.searchsorted(chosen, chosen)].add(1 / _FITTED_NODES)
+    return x[chosen], pooled, ratios[chosen]
+
+
+def _locate(prior: Prior, x: Rows) -> tuple[Rows, Float[Array, " n"]]:
+    unit = inside_cube(prior.to_unit(x))
+    return jax.lax.stop_gradient((unit, prior.unit_log_prob(unit)))
+
+
+def _draw(proposal: Proposal, cube: Rows, from_prior: Rows | None) -> tuple[Rows, Array]:
+    """The cube's first coordinate chooses the part of the mixture."""
+    prior, use_prior, cube = proposal.prior, cube[:, :1] < proposal.prior_share, cube[:, 1:]
+    probits = proposal.centre + matmul(_flat(probit, cube), proposal.factor.T)
+    normal = _flat(lambda z: (1 + jax.lax.erf(z / 2**0.5)) / 2, probits)
+    unit = inside_cube(jnp.where(use_prior, cube if from_prior is None else from_prior, normal))
+    return prior.from_unit(unit), _importance(proposal, unit, prior.unit_log_prob(unit))
+
+
+def _log_prob(proposal: Proposal, x: Rows) -> Float[Array, " n"]:
+    log_prior = proposal.prior._log_prob(x)
+    importance = _importance(proposal, *_locate(proposal.prior, x))
+    return jnp.where(
+        jnp.isfinite(log_prior) & (importance > 0), log_prior - jnp.log(importance), -jnp.inf
+    )
 
 
 def _normal_over_uniform(probits: Rows, centre: Array, factor: Array) -> Float[Array, " n"]:
     """The normal part's log-density in unit coordinates."""
-    standard = solve_triangular(factor, (probits - centre).T, lower=True).T
+    inverse = solve_triangular(factor, jnp.eye(len(factor), dtype=factor.dtype), lower=True)
+    standard = matmul(probits - centre, inverse.T)
     return (probits**2 - standard**2).sum(1) / 2 - jnp.log(jnp.diag(factor)).sum()
 
 
@@ -63,7 +162,7 @@ def _over_prior(prior_share: Array, log_normal_over_prior: Array) -> Float[Array
 
 @jax.jit
 def _fit(unit: Rows, log_prior: Array, weights: Array, ratios: Array) -> tuple[Array, ...]:
-    probits, dim = ndtri(unit), unit.shape[1]
+    probits, dim = _flat(probit, unit), unit.shape[1]
     centre, cov = _weighted.mean(weights, probits), _weighted.cov(weights, probits)
     # Few effective nodes cannot fix the correlations, and one cannot fix the spread.
     doubt = dim / (dim + _weighted.ess(weights))
@@ -73,83 +172,102 @@ def _fit(unit: Rows, log_prior: Array, weights: Array, ratios: Array) -> tuple[A
 
     def bounds_at(widening: Array) -> Array:
         log_ratio = _normal_over_uniform(probits, centre, widening * factor) - log_prior
-        return (ratios / _over_prior(shares[:, None], log_ratio)).max(1)
+        quotients = ratios / _over_prior(shares[:, None], log_ratio)
+        return quotients.max(1, where=ratios > 0, initial=0)
 
     bounds = jax.lax.map(bounds_at, widenings)
     row, column = jnp.unravel_index(bounds.argmin(), bounds.shape)
     return shares[column], centre, widenings[row] * factor, bounds.min()
 
 
-@eqx.filter_jit
-def _mix(proposal: Proposal, key: PRNGKeyArray, from_prior: Rows) -> tuple[Rows, Rows]:
-    choice_key, normal_key = jax.random.split(key)
-    noise = jax.random.normal(normal_key, from_prior.shape, from_prior.dtype)
-    unit = inside_cube(ndtr(proposal.centre + matmul(noise, proposal.factor.T)))
-    use_prior = jax.random.bernoulli(choice_key, proposal.prior_share, (len(noise), 1))
-    return (
-        jnp.where(use_prior, from_prior, proposal.prior.from_unit(unit)),
-        jnp.where(use_prior, inside_cube(proposal.prior.to_unit(from_prior)), unit),
-    )
-
-
-@eqx.filter_jit
 def _importance(proposal: Proposal, unit: Rows, log_prior: Array) -> Float[Array, " n"]:
-    log_ratio = _normal_over_uniform(ndtri(unit), proposal.centre, proposal.factor) - log_prior
+    log_ratio = (
+        _normal_over_uniform(_flat(probit, unit), proposal.centre, proposal.factor) - log_prior
+    )
     return jnp.where(jnp.isfinite(log_prior), 1 / _over_prior(proposal.prior_share, log_ratio), 0)
 
 
+def integrate(proposal: Proposal, ratio: Ratio, batch: int) -> Float[Array, ""]:
+    """The mean of `ratio(x, on_support)` under the prior, to about 0.1%, on fixed points."""
+
+    def unfinished(state: tuple[Array, Array]) -> Array:
+        return _is_rough(*state, max(4, 2**22 // batch))
+
+    def add_batch(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        sums, rounds = state
+        x, importance = proposal.spread(jax.random.fold_in(jax.random.key(0), rounds), batch)
+        return _accumulate(sums, rounds, importance, ratio(x, importance > 0))
+
+    empty = jnp.zeros(REPLICATES, proposal.centre.dtype), jnp.int32(0)
+    sums, rounds = drive(unfinished, add_batch, empty)
+    return sums.sum() / (rounds * batch)
+
+
+@jax.jit
+def _is_rough(sums: Array, rounds: Array, max_rounds: int) -> Array:
+    return (sums.std() >= 1e-3 * REPLICATES**0.5 * sums.mean()) & (rounds < max_rounds)
+
+
+@jax.jit
+def _accumulate(
+    sums: Array, rounds: Array, importance: Array, ratios: Array
+) -> tuple[Array, Array]:
+    terms = jax.lax.stop_gradient(importance * ratios).astype(sums.dtype)
+    return sums + terms.reshape(-1, REPLICATES).sum(0), rounds + 1
+
+
 class _Pool(NamedTuple):
+    """The first `count` rows are accepted draws, with the largest bounds that they would pass."""
+
     x: Rows
     priorities: Float[Array, " n"]
+    count: Array
     bound: Float[Array, ""]
     rounds: Array
 
 
 def rejection_sample(
-    key: PRNGKeyArray,
-    n: int,
-    proposal: Proposal,
-    bound: Float[Array, ""],
-    ratio: Callable[[Rows, Bool[Array, " n"]], Float[Array, " n"]],
+    key: PRNGKeyArray, n: int, proposal: Proposal, bound: Float[Array, ""], ratio: Ratio
 ) -> Rows:
     """`n` independent draws with density `ratio(x, on_support)` relative to the proposal's prior.
 
-    A draw of weight w gets priority w / uniform, and the highest `n` are kept. Once the lowest of
-    them passes the largest weight seen, that is rejection sampling, so `bound` is only a start.
+    A draw of weight w is accepted if w / uniform passes the bound. A larger weight raises the
+    bound, and the draws so far are judged again, so `bound` is only a start.
     """
-    batch = min(max(4096, 1 << (n - 1).bit_length()), 1 << 20)
-    max_rounds = -(-MAX_TRIES_PER_DRAW * n // batch)
-    key, order_key = jax.random.split(key)
-
-    def unfinished(pool: _Pool) -> Array:
-        hopeful = (pool.bound < MAX_TRIES_PER_DRAW) & (pool.rounds < max_rounds)
-        return (pool.priorities[-1] < pool.bound) & hopeful
+    batch = min(max(4096, 2 << (n - 1).bit_length()), 1 << 20)
+    max_rounds = min(-(-MAX_TRIES_PER_DRAW * n // batch), 2**30)
 
     def add_batch(pool: _Pool) -> _Pool:
-        draw_key, priority_key = jax.random.split(jax.random.fold_in(key, pool.rounds))
-        x, importance = proposal.draw(draw_key, batch)
-        weights = importance * ratio(x, importance > 0)
-        return _keep_highest(pool, priority_key, *jax.lax.stop_gradient((x, weights)))
+        x, importance = proposal.draw(jax.random.fold_in(key, 2 * pool.rounds), batch)
+        return _accept(pool, key, x, importance, ratio(x, importance > 0))
 
-    dtype = proposal.centre.dtype
-    empty = _Pool(
-        jnp.zeros((n, proposal.prior.dim), dtype), jnp.zeros(n, dtype), bound, jnp.int32(0)
-    )
-    pool = drive(unfinished, add_batch, empty)
+    dtype, zero = proposal.centre.dtype, jnp.int32(0)
+    empty = _Pool(jnp.zeros((n, proposal.prior.dim), dtype), jnp.zeros(n, dtype), zero, bound, zero)
+    pool = drive(partial(_is_short, max_rounds=max_rounds), add_batch, empty)
     return require(
-        pool.priorities[-1] >= pool.bound,
+        pool.count == n,
         f"Each fresh draw would take over {MAX_TRIES_PER_DRAW:,} model runs, because the density "
         "is so concentrated. Use `resample` to draw from the nodes.",
-        jax.random.permutation(order_key, pool.x),
+        pool.x,
     )
 
 
 @jax.jit
-def _keep_highest(pool: _Pool, key: PRNGKeyArray, x: Rows, weights: Array) -> _Pool:
-    weights = weights.astype(pool.priorities.dtype)
-    priorities = weights / (1 - jax.random.uniform(key, weights.shape, weights.dtype))
-    priorities, kept = jax.lax.top_k(jnp.concatenate([pool.priorities, priorities]), len(pool.x))
-    bound = jnp.maximum(pool.bound, weights.max().astype(pool.bound.dtype))
-    return _Pool(
-        jnp.vstack([pool.x, x.astype(pool.x.dtype)])[kept], priorities, bound, pool.rounds + 1
+def _is_short(pool: _Pool, max_rounds: int) -> Array:
+    return (
+        (pool.count < len(pool.x)) & (pool.bound < MAX_TRIES_PER_DRAW) & (pool.rounds < max_rounds)
     )
+
+
+@jax.jit
+def _accept(pool: _Pool, key: PRNGKeyArray, x: Rows, importance: Array, ratios: Array) -> _Pool:
+    x, weights = jax.lax.stop_gradient((x, (importance * ratios).astype(pool.priorities.dtype)))
+    key, n = jax.random.fold_in(key, 2 * pool.rounds + 1), len(pool.x)
+    fresh = weights / (1 - jax.random.uniform(key, weights.shape, weights.dtype))
+    priorities = jnp.concatenate([pool.priorities, fresh])
+    bound = jnp.maximum(pool.bound, weights.max().astype(pool.bound.dtype))
+    accepted = (priorities >= bound) & (priorities > 0)
+    kept, count = jnp.flatnonzero(accepted, size=n), jnp.minimum(accepted.sum(dtype=jnp.int32), n)
+    priorities = jnp.where(jnp.arange(n) < count, priorities[kept], 0)
+    x = jnp.vstack([pool.x, x.astype(pool.x.dtype)])[kept]
+    return _Pool(x, priorities, count, bound, pool.rounds + 1)

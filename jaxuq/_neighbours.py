@@ -1,0 +1,127 @@
+"""Exact nearest neighbours, by the method that suits the device."""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+Sites = Float[Array, "n d"]
+Queries = Float[Array, "m d"]
+
+_BLOCK = 2**24  # The most distances that brute force holds at once.
+_SITES_PER_CELL = 3
+_GRID_FROM = 20_000
+
+
+@partial(jax.jit, static_argnames="k")
+def nearest(sites: Sites, queries: Queries, k: int = 1) -> Int[Array, "m k"]:
+    """The positions of the `k` sites nearest to each query, nearest first. All must be finite."""
+    sites, queries = jax.lax.stop_gradient((sites, queries.astype(sites.dtype)))
+    use_grid = k == 1 and sites.shape[1] <= 3 and len(sites) >= _GRID_FROM
+    return jax.lax.platform_dependent(
+        sites,
+        queries,
+        cpu=partial(by_tree, k=k),
+        default=by_grid if use_grid else partial(by_brute_force, k=k),
+    )
+
+
+def by_tree(sites: Sites, queries: Queries, k: int) -> Int[Array, "m k"]:
+    """SciPy's k-d tree, on the host."""
+    shape = jax.ShapeDtypeStruct((len(queries), k), jnp.int32)
+    search = partial(_search_batches, k=k)
+    return jax.pure_callback(search, shape, sites, queries, vmap_method="expand_dims")
+
+
+def _search_batches(sites: Any, queries: Any, k: int) -> np.ndarray:
+    sites, queries = np.asarray(sites), np.asarray(queries)
+    if np.prod(sites.shape[:-2]) == 1:
+        dim = sites.shape[-1]
+        found = _search(sites.reshape(-1, dim), queries.reshape(-1, dim), k)
+        return found.reshape(*queries.shape[:-1], k)
+    return np.vectorize(partial(_search, k=k), signature="(n,d),(m,d)->(m,k)")(sites, queries)
+
+
+def _search(sites: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
+    from scipy.spatial import KDTree  # Slow to import.
+
+    # Rows that are close in space are made close in memory, which halves the time.
+    site_order, query_order = _spatial_order(sites), _spatial_order(queries)
+    tree = KDTree(sites.take(site_order, 0), 16, compact_nodes=False, balanced_tree=False)
+    workers = -1 if len(queries) > 4096 else 1
+    _, found = tree.query(queries.take(query_order, 0), k, workers=workers)
+    result = np.empty((len(queries), k), np.int32)
+    result[query_order] = site_order.take(found.reshape(-1, k), mode="clip")
+    return result
+
+
+def _spatial_order(rows: np.ndarray) -> np.ndarray:
+    """An order that runs through a coarse grid on the first three coordinates."""
+    columns = rows.T[:3]
+    side = max(1, int((len(rows) / 8) ** (1 / len(columns))))
+    keys = np.zeros(len(rows), np.int64)
+    for column in columns:
+        probe = column[:: max(1, len(rows) // 1024)]
+        lower, width = probe.min(), np.ptp(probe) or 1
+        with np.errstate(all="ignore"):
+            keys *= side
+            keys += ((column - lower) * (side / width)).clip(0, side - 1).astype(np.int64)
+    # Sorting keys that carry their positions is several times faster than `argsort`.
+    keys <<= 32
+    keys |= np.arange(len(rows))
+    keys.sort()
+    return keys & 0xFFFFFFFF
+
+
+def by_brute_force(sites: Sites, queries: Queries, k: int) -> Int[Array, "m k"]:
+    """Every distance, a block of queries at a time."""
+
+    def search(query: Float[Array, " d"]) -> Int[Array, " k"]:
+        distances = jnp.sum((sites - query) ** 2, 1)
+        found = distances.argmin()[None] if k == 1 else jax.lax.top_k(-distances, k)[1]
+        return found.astype(jnp.int32)
+
+    return jax.lax.map(search, queries, batch_size=max(1, _BLOCK // len(sites)))
+
+
+def by_grid(sites: Sites, queries: Queries) -> Int[Array, "m 1"]:
+    """Look in the cells around each query, and by brute force where that proves nothing."""
+    n, dim = sites.shape
+    side = max(1, int((n / _SITES_PER_CELL) ** (1 / dim)))
+    lower = sites.min(0)
+    width = jnp.maximum(jnp.ptp(sites, 0).max() / side, jnp.finfo(sites.dtype).tiny)
+    strides = (side + 2) ** np.arange(dim, dtype=np.int32)
+
+    def cell_of(rows: Sites) -> Int[Array, " n"]:
+        # A border of empty cells keeps every neighbouring cell inside the table.
+        cells = jnp.clip((rows - lower) / width, 0, side - 1).astype(jnp.int32) + 1
+        return jnp.sum(cells * strides, 1, dtype=jnp.int32)
+
+    keys, order = jax.lax.sort_key_val(cell_of(sites), jnp.arange(n, dtype=jnp.int32))
+    starts = jnp.searchsorted(keys, jnp.arange((side + 2) ** dim + 1)).astype(jnp.int32)
+    # Three cells in a row along the first axis are one run of the sorted sites.
+    shifts = [strides[1:] @ step for step in itertools.product((-1, 0, 1), repeat=dim - 1)]
+    middles = cell_of(queries) + np.array(shifts, np.int32)[:, None]
+    first, end, ordered = starts[middles - 1], starts[middles + 2], sites[order]
+
+    def look(step: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        for run in jnp.minimum(first + step.astype(jnp.int32), n - 1):
+            distances = jnp.sum((ordered[run] - queries) ** 2, 1)
+            best = jnp.minimum(distances, best[0]), jnp.where(distances < best[0], run, best[1])
+        return best
+
+    nothing = jnp.full(len(queries), jnp.inf, sites.dtype), jnp.zeros(len(queries), jnp.int32)
+    distances, found = jax.lax.fori_loop(jnp.int32(0), jnp.max(end - first), look, nothing)
+    doubtful = distances > (0.999 * width) ** 2
+    pending = jnp.flatnonzero(doubtful, size=len(queries))
+    block = min(len(queries), max(1, _BLOCK // n))
+
+    def settle(index: Array, found: Array) -> Array:
+        rows = jax.lax.dynamic_slice_in_dim(pending, index * block, block)
+        return found.at[rows].set(by_brute_force(sites, queries[rows], 1))
+
+    return jax.lax.fori_loop(0, -(-doubtful.sum() // block), settle, order[found, None])

@@ -1,0 +1,121 @@
+"""Jacobians at an ensemble's nodes: by autodiff, or fitted to neighbouring nodes."""
+
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxuq import _weighted
+from jaxuq._checks import as_count, is_traced, require, require_fits
+from jaxuq._jax import Packed, divide, einsum
+from jaxuq._neighbours import nearest
+from jaxuq.ensemble.ensemble import Ensemble, Model
+from jaxuq.ensemble.evaluate import evaluate
+from jaxuq.ensemble.kernels import run_row
+from jaxuq.inversion.cells import prior_of
+from jaxuq.models.ode import ODEModel
+from jaxuq.priors.base import Prior, Rows
+
+Jacobians = Float[Array, "n q d"]
+
+
+def jacobians(
+    ensemble: Ensemble, *, neighbours: Any = None, unit_inputs: bool = False
+) -> Jacobians:
+    """The Jacobian `J[n, q, d]` of the outputs at each node. It is zero at a failed node.
+
+    Args:
+        ensemble: With a model, that is differentiated. Without one, planes are fitted.
+        neighbours: Fit a plane to this many nodes around each, even if there is a model. With no
+            model the default is 4d + 2.
+        unit_inputs: Differentiate by the prior's unit coordinates, so that the inputs' own units
+            and scales play no part in skewness.
+    """
+    if not isinstance(ensemble, Ensemble):
+        raise TypeError(
+            f"`ensemble` must be an Ensemble, but is a {type(ensemble).__name__}. For chosen "
+            "inputs, pass `push_forward(model, x)`."
+        )
+    prior, ok, (n, dim) = prior_of(ensemble), ensemble.ok, ensemble.x.shape
+    require_fits((*ensemble.u.shape, dim), "ensemble")
+    x = jnp.where(ok[:, None], ensemble.x, ensemble.x[ok.argmax()])
+    if neighbours is None and ensemble.model is not None:
+        J = _differentiate(ensemble.model, x, ensemble.u.shape[1])
+        J = _without_noise(J, x, ensemble.u, ok)
+        return _to_unit_inputs(prior, J, x) if unit_inputs else J
+    count = min(4 * dim + 2, n - 1) if neighbours is None else as_count(neighbours, "neighbours")
+    if not dim <= count < n:
+        raise ValueError(
+            f"`neighbours` must be at least the {dim} inputs and below the {n} nodes, but is "
+            f"{count}."
+        )
+    return _fit_planes(prior, x, ensemble.u, ok, count, bool(unit_inputs))
+
+
+class _Derivative(eqx.Module):
+    """A model whose outputs are another's Jacobian, so that it runs in the same chunks."""
+
+    model: Packed[Model]
+    reverse: bool = eqx.field(static=True)
+    only: int | None = eqx.field(static=True)
+
+    def __call__(self, x: Float[Array, " d"]) -> Float[Array, "q d"]:
+        derivative = jax.jacrev if self.reverse else jax.jacfwd
+        return derivative(lambda x: run_row(self.model, self.only, x)[0])(x)
+
+
+def _differentiate(model: Model, x: Rows, outputs: int) -> Jacobians:
+    derivative = partial(_Derivative, Packed(model), x.shape[1] > 16 * outputs)
+    # Eagerly, an ODE's fallback solver is compiled only if its first one fails.
+    hopeful = isinstance(model, ODEModel) and not is_traced(model, x)
+    J, ok = evaluate(derivative(0 if hopeful else None), x)
+    if hopeful and (is_traced(ok) or not ok.all()):
+        J, ok = evaluate(derivative(None), x)
+    return require(
+        ok,
+        "The model's Jacobian is not finite at some nodes. Pass `neighbours=` to fit it instead.",
+        J.reshape(len(x), outputs, -1),
+    )
+
+
+@jax.jit
+def _without_noise(J: Jacobians, x: Rows, u: Rows, ok: Bool[Array, " n"]) -> Jacobians:
+    """A conserved quantity's gradient is rounding error, which would pass for a new direction."""
+    reach = jnp.maximum(jnp.ptp(x, 0), jnp.abs(x).max(0))
+    change = jnp.abs(J * reach).max((0, 2))
+    varies = change >= 64 * jnp.finfo(J.dtype).eps * jnp.abs(u).max(0)
+    return jnp.where(ok[:, None, None] & varies[:, None], J, 0)
+
+
+@eqx.filter_jit
+def _to_unit_inputs(prior: Prior, J: Jacobians, x: Rows) -> Jacobians:
+    stretch = jax.vmap(jax.jacfwd(lambda row: prior.from_unit(row[None])[0]))(prior.to_unit(x))
+    return einsum("nqd,nde->nqe", J, stretch)
+
+
+@eqx.filter_jit
+def _fit_planes(
+    prior: Prior, x: Rows, u: Rows, ok: Bool[Array, " n"], count: int, unit_inputs: bool
+) -> Jacobians:
+    """Least squares on the differences from each node. Neighbours are found in unit coordinates."""
+    unit = prior.to_unit(x)
+    exile = 1e3 * (1 + jnp.arange(len(x), dtype=x.dtype)[:, None] / len(x))
+    near = nearest(jnp.where(ok[:, None], unit, exile), unit, count + 1)
+    # Planes are fitted in logarithms where the prior is, and otherwise in the inputs themselves.
+    logged = jnp.array(prior.log_scaled)
+    straight = jnp.where(logged, jnp.log(jnp.where(logged, x, 1)), x)
+    scale = _weighted.std(ok / ok.sum(), straight)
+    varies = jnp.abs(u - u[ok.argmax()]).max(0, where=ok[:, None], initial=0)
+    varies = varies > 64 * jnp.finfo(u.dtype).eps * jnp.abs(u).max(0)
+
+    def fit(node: tuple[Array, Array]) -> Float[Array, "q d"]:
+        index, others = node
+        steps = divide(straight[others] - straight[index], scale) * ok[others, None]
+        slopes = jnp.linalg.lstsq(steps, (u[others] - u[index]) * varies)[0]
+        return divide(slopes.T, scale * jnp.where(logged, x[index], 1)) * ok[index]
+
+    J = jax.lax.map(fit, (jnp.arange(len(x)), near), batch_size=4096)
+    return _to_unit_inputs(prior, J, x) if unit_inputs else J

@@ -1,0 +1,58 @@
+"""Bins that the user chose, and the sharing of a bin's probability among its nodes."""
+
+import math
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxuq._jax import divide
+from jaxuq._neighbours import nearest
+from jaxuq.inversion.observed import Observed, is_box
+from jaxuq.priors.base import Rows
+
+Masses = Float[Array, " n"]
+
+
+def share_out(probabilities: Float[Array, " m"], bins: Int[Array, " n"], volumes: Masses) -> Masses:
+    """Give each node its volume's share of its bin's probability. A node in no bin has volume 0."""
+    totals = jnp.zeros(len(probabilities), volumes.dtype).at[bins].add(volumes)
+    return volumes * divide(probabilities.astype(volumes.dtype), totals)[bins]
+
+
+def tally(bins: Int[Array, " n"], counted: Bool[Array, " n"], size: int) -> Int[Array, " size"]:
+    return jnp.zeros(size, jnp.int32).at[bins].add(counted.astype(jnp.int32))
+
+
+def _frequencies(bins: Int[Array, " n"], size: int) -> Float[Array, " size"]:
+    return jnp.bincount(bins, length=size) / len(bins)
+
+
+@eqx.filter_jit
+def on_grid(u: Rows, volumes: Masses, observed: Observed, sides: tuple[int, ...]) -> Masses:
+    """The nodes' probabilities, with `sides` bins across the observed box."""
+    size = math.prod(sides)
+
+    def bins_of(unit: Rows) -> Int[Array, " n"]:
+        bins = jnp.zeros(len(unit), jnp.int32)
+        for column, side in zip(unit.T, sides, strict=True):
+            bins = side * bins + jnp.clip((column * side).astype(jnp.int32), 0, side - 1)
+        return bins
+
+    if is_box(observed.measure):
+        probabilities = jnp.full(size, 1 / size)
+    else:
+        assert observed.samples is not None
+        probabilities = _frequencies(bins_of(observed.in_box(observed.samples)[0]), size)
+    unit, inside = observed.in_box(u)
+    return share_out(probabilities, bins_of(unit), jnp.where(inside, volumes, 0))
+
+
+@eqx.filter_jit
+def on_voronoi(u: Rows, volumes: Masses, observed: Observed, centres: Rows) -> Masses:
+    """The nodes' probabilities, with the observed box cut into the cells of `centres`."""
+    assert observed.samples is not None
+    (sites, _), (samples, _), (unit, inside) = map(observed.in_box, (centres, observed.samples, u))
+    bins = nearest(sites, jnp.vstack([jnp.clip(unit, 0, 1), samples]))[:, 0]
+    probabilities = _frequencies(bins[len(u) :], len(centres))
+    return share_out(probabilities, bins[: len(u)], jnp.where(inside, volumes, 0))

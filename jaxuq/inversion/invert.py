@@ -1,0 +1,161 @@
+"""Set-based inversion: Algorithm 1 of Pilosov's report, after Butler, Estep and others."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxuq._checks import as_count, as_key, as_points, as_scalar, is_traced, require, require_fits
+from jaxuq._jax import divide
+from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.inversion.bins import on_grid, on_voronoi
+from jaxuq.inversion.cells import OnCells
+from jaxuq.inversion.default_bins import on_default_bins
+from jaxuq.inversion.observed import Observed, as_observed, is_box
+from jaxuq.inversion.volumes import with_volumes
+from jaxuq.priors.base import Prior, Rows
+
+MAX_BINS = 10**8
+
+
+class Inversion(OnCells):
+    """The result of `invert`.
+
+    `lost_mass` is the observed probability that no output reached. The weights are scaled to sum
+    to 1 without it. `ensemble.weights` holds the cells' volumes.
+    """
+
+    ensemble: Ensemble
+    weights: Float[Array, " n"]
+    lost_mass: Float[Array, ""]
+    exact_volumes: bool = eqx.field(static=True)
+
+    @property
+    def _exact_volumes(self) -> bool:
+        return self.exact_volumes
+
+    def _headline(self) -> str:
+        return f"Set-based inversion, {float(self.lost_mass):.1%} of the observed mass lost"
+
+
+def invert(
+    ensemble: Ensemble,
+    observed: Any,
+    *,
+    bins: Any = None,
+    centres: Any = None,
+    volumes: Any = "weights",
+    max_lost: Any = None,
+    key: PRNGKeyArray | None = None,
+) -> Inversion:
+    """Reweight the prior so that the model's outputs follow `observed`.
+
+    The outputs are cut into bins, and each bin's observed probability is shared among the nodes
+    whose outputs it holds, in proportion to the volumes of their Voronoi cells.
+
+    Args:
+        ensemble: The nodes and their outputs.
+        observed: A Box or any other prior on the outputs, or an array of observed outputs.
+        bins: Bins a side of a regular grid over the observed box: one number, or one for each
+            output. By default the bins adapt to the nodes and the data.
+        centres: Voronoi bins instead: rows of outputs, or how many to draw from `observed`.
+        volumes: `"weights"` takes the nodes' weights. A number estimates the volumes from that
+            many extra points. `"exact"` computes them, for one or two inputs.
+        max_lost: The most `lost_mass` that is not an error. By default it is 0.05 under the
+            default bins, and with bins of your own anything short of a total loss.
+        key: Scrambles the Sobol points that measure bins and volumes. The default is fixed.
+    """
+    observed = as_observed(ensemble, observed)
+    if bins is not None and centres is not None:
+        raise ValueError("Give `bins` for a regular grid or `centres` for Voronoi bins, not both.")
+    if not (isinstance(volumes, str) and volumes == "weights"):
+        ensemble = with_volumes(ensemble, volumes, _key(key, 0))
+    u, sizes, moved = ensemble.u, ensemble.weights, None
+    if bins is not None:
+        sides = _as_sides(bins, u.shape[1])
+        if isinstance(observed, Prior) and is_box(observed):
+            masses = on_grid(u, sizes, Observed(observed, None), sides)
+        else:
+            masses = on_grid(u, sizes, _sampled(observed, key, 64 * math.prod(sides)), sides)
+    elif centres is not None:
+        centres = _as_centres(centres, observed, u.shape[1], _key(key, 1))
+        masses = on_voronoi(u, sizes, _sampled(observed, key, 64 * len(centres)), centres)
+    else:
+        draws = min(max(2**12, 1 << len(u).bit_length()), 2**17)
+        sampled = Observed.of(observed, _key(key, 2), draws)
+        masses, moved = on_default_bins(u, sizes, sampled, ensemble.x.shape[1])
+    weights, lost = _normalise(masses)
+    weights = _checked(weights, lost, moved, max_lost)
+    exact = isinstance(volumes, str) and volumes == "exact" and not is_traced(ensemble.ok)
+    return Inversion(ensemble, weights, lost, exact and bool(ensemble.ok.all()))
+
+
+def _key(key: Any, use: int) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.key(0) if key is None else as_key(key), use)
+
+
+def _sampled(observed: Prior | Rows, key: Any, wanted: int) -> Observed:
+    return Observed.of(observed, _key(key, 2), min(max(2**16, 1 << wanted.bit_length()), 2**22))
+
+
+def _as_sides(bins: Any, outputs: int) -> tuple[int, ...]:
+    sides = tuple(as_count(side, "bins") for side in (bins if np.ndim(bins) else [bins] * outputs))
+    if len(sides) != outputs:
+        raise ValueError(f"`bins` has {len(sides)} values, but the model has {outputs} outputs.")
+    if math.prod(sides) > MAX_BINS:
+        raise ValueError(
+            f"`bins` asks for a grid of {math.prod(sides):,} bins on {outputs} outputs, and the "
+            f"limit is {MAX_BINS:,}. Leave `bins` out, or pass `centres`."
+        )
+    return sides
+
+
+def _as_centres(centres: Any, observed: Prior | Rows, outputs: int, key: PRNGKeyArray) -> Rows:
+    if np.ndim(centres):
+        return as_points(centres, "centres", outputs)[0]
+    count = as_count(centres, "centres")
+    require_fits((count, outputs), "centres")
+    if isinstance(observed, Prior):
+        return observed.nodes(key, count)
+    if count > len(observed):
+        raise ValueError(f"`centres` is {count}, but there are {len(observed)} observed samples.")
+    return jax.random.choice(key, observed, (count,), replace=False)
+
+
+@jax.jit
+def _normalise(masses: Float[Array, " n"]) -> tuple[Float[Array, " n"], Float[Array, ""]]:
+    total = masses.sum()
+    lost = jnp.where(1 - total > 64 * jnp.finfo(total.dtype).eps, 1 - total, 0)
+    return divide(masses, total), lost
+
+
+def _checked(weights: Array, lost: Array, moved: Array | None, max_lost: Any) -> Array:
+    loss = lost if is_traced(lost) else np.asarray(lost)
+    if moved is not None:
+        max_lost = 0.05 if max_lost is None else max_lost
+        weights = require(
+            moved <= 0.5,
+            "Too few outputs fall where `observed` has probability: most of it lies between them. "
+            "Use more nodes, or a narrower prior.",
+            weights,
+        )
+    if max_lost is not None:
+        share = "too much" if is_traced(loss) else f"{loss:.0%}"
+        weights = require(
+            loss <= as_scalar(max_lost, "max_lost"),
+            f"The model cannot explain the data: {share} of `observed` lies where no output falls. "
+            "Widen the prior, or check the model and the units. With more outputs than inputs, "
+            "noise alone does this: use fewer outputs. To invert just the part that is reached, "
+            "raise `max_lost`.",
+            weights,
+        )
+    return require(
+        loss < 1,
+        "No output falls where `observed` has probability. Either the model cannot explain the "
+        "data, or there are too few nodes for so narrow a measure.",
+        weights,
+    )
