@@ -168,23 +168,24 @@ def _from_text(text: str, is_heading: Callable[[str], bool]) -> Table:
 
     lines = text.split("\n", _LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]
     header, separator = _find_header(lines, is_heading)
-    body = text.split("\n", header)[-1]
+    # Blank lines take the title's place, so that line numbers stay those of the file.
+    body = "\n" * header + text.split("\n", header)[-1]
     # Rows may be longer than the header, if only by empty cells.
-    width = 1 + max(line.count(separator) for line in body.split("\n"))
+    width = 2 + max(line.count(separator) for line in lines[header:])
     try:
         frame = pd.read_csv(
             io.StringIO(body),
             sep=separator,
-            names=range(min(width, 2 + 2 * lines[header].count(separator))),
+            names=range(width),
             dtype=object,
             na_filter=False,
             skip_blank_lines=False,
             skipinitialspace=True,
         )
     except pd.errors.ParserError as error:
-        raise ValueError(f"The table from line {header + 1} on cannot be read: {error}") from None
-    frame.index = pd.RangeIndex(header + 1, header + 1 + len(frame))
-    first, frame = frame.iloc[0], frame.iloc[1:]
+        raise ValueError(f"`table` cannot be read: {error}") from None
+    frame.index = pd.RangeIndex(1, 1 + len(frame))
+    first, frame = frame.iloc[header], frame.iloc[header + 1 :]
     frame = frame.loc[(frame != first).any(axis=1) & (frame != "").any(axis=1)]
     named = np.array([bool(plain(heading)) for heading in first])
     # A first column with no heading holds the row numbers that R and pandas write.
