@@ -92,6 +92,7 @@ def test_density_draws_and_unit_coordinates_agree(name, key):
     assert np.all(np.abs(error) < 4 * squares.std(0) / math.sqrt(N))
 
 
+@pytest.mark.slow
 def test_rejection_is_the_same_traced_and_keeps_sobols_accuracy(key):
     ring = CASES["quarter ring"][0]()
     keys = jax.random.split(key, 20)
@@ -126,10 +127,9 @@ def test_hit_and_run_in_a_simplex(key):
     prior = uq.Polytope(np.ones(12), 1, lower=0)
     assert prior.chains is not None
     check_simplex(prior, 12, key)
-    traced = jax.jit(lambda prior: prior.sample(key, 3 * N))(prior)
-    np.testing.assert_allclose(traced, prior.sample(key, 3 * N), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_hit_and_run_from_a_membership_test(key):
     prior = uq.ConvexBody(lambda x: jnp.append(x > 0, x.sum() < 1), np.full(6, 0.01))
     assert prior.chains is not None
@@ -138,9 +138,21 @@ def test_hit_and_run_from_a_membership_test(key):
 
 @pytest.mark.slow
 def test_hit_and_run_in_many_dimensions(key):
-    check_simplex(uq.Polytope(np.ones(40), 1, lower=0), 40, key)
+    prior = uq.Polytope(np.ones(40), 1, lower=0)
+    check_simplex(prior, 40, key)
+    traced = jax.jit(lambda prior: prior.sample(key, 2 * N))(prior)
+    np.testing.assert_allclose(traced, prior.sample(key, 2 * N), atol=1e-6)
 
 
+@pytest.mark.slow
+def test_a_box_with_few_cuts_is_drawn_by_rejection_in_any_dimension(key):
+    ordered = uq.Polytope(np.eye(2, 20) - np.eye(2, 20, 1), 0, 0, 1)
+    assert ordered.chains is None
+    assert float(ordered.log_volume) == pytest.approx(-math.log(6), abs=3e-3)
+    np.testing.assert_allclose(ordered.nodes(key, N).mean(0)[:4], [0.25, 0.5, 0.75, 0.5], atol=0.01)
+
+
+@pytest.mark.slow
 def test_float32(float32, key):
     prior = uq.Product(uq.Star(flower, 2, 100), uq.Polytope([1e9, 1e-3], 1, lower=0))
     x = prior.nodes(key, N)
@@ -192,7 +204,9 @@ def test_cubature_on_products_and_stars():
         (lambda: uq.Polytope([[1, 1]], [1, 2]), "`b`"),
         (lambda: jax.jit(lambda b: uq.Polytope([1, 1], b, 0))(1.0), "outside `jit`"),
         (lambda: uq.ConvexBody(in_ring, [0, 0]), "`point` must lie inside"),
-        (lambda: uq.ConvexBody(in_ring, [0.7, 0]), "not convex"),
+        pytest.param(
+            lambda: uq.ConvexBody(in_ring, [0.7, 0]), "not convex", marks=pytest.mark.slow
+        ),
         (lambda: uq.ConvexBody(jnp.sum, [0, 0]), "`contains` must return true or false"),
         (lambda: uq.Truncated(uq.Box(0, 1), 2), "Nothing of `prior`"),
         (lambda: uq.Truncated(uq.Normal(), 9), "too little"),

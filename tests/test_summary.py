@@ -41,6 +41,7 @@ def test_small_groups_give_a_chi_square_near_one_a_column(n, scatter):
     assert 0.5 < np.median((z**2).mean(1)) < 1.1
     textbook = np.hstack([summaries.sd / np.sqrt(n), summaries.sd**2 * np.sqrt(2 / (n - 1))])
     alarms = [np.mean((v**2).sum(1) > stats.chi2.ppf(0.999, 16)) for v in (z, errors / textbook)]
+    print(f"n = {n}, factor {np.exp(scatter):.3g}: {alarms[0]:.0%} against {alarms[1]:.0%}")
     assert alarms[0] < alarms[1] / 3
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_scalar, require, require_fits
 from jaxuq.priors.base import Prior, Rows, as_names, inside_cube
 from jaxuq.priors.gamma import log_quantile, logit_cdf
+from jaxuq.priors.sobol import sobol
 from jaxuq.priors.special import log, probit
 
 
@@ -56,19 +57,28 @@ class Ball(Prior):
         signed = unit if self.positive else 2 * unit - 1
         if self.p == math.inf:
             return self.radius * signed
+        if self.p in (1, 2):
+            return self._stretched(self._values(unit))
+        share = inside_cube(jnp.abs(signed))
+        log_powers = log_quantile(1 / self.p, log(share / (1 - share)))
+        log_total = jax.nn.logsumexp(log_powers, -1, keepdims=True)
+        log_sizes = log_powers / self.p + self._log_stretch(log_total)
+        return self.radius * jnp.sign(signed) * jnp.exp(log_sizes)
+
+    def _sobol_nodes(self, key: PRNGKeyArray, n: int) -> Rows:
+        return _quick_nodes(self, key, n) if self.p in (1, 2) else super()._sobol_nodes(key, n)
+
+    def _values(self, unit: Array) -> Array:
+        """Values with density ∝ exp(-|g|ᵖ), where p is 1 or 2 and needs no table."""
         if self.p == 2:
-            values = probit((1 + unit) / 2 if self.positive else unit) / math.sqrt(2)
-        elif self.p == 1:
-            values = -jnp.sign(signed) * log(1 - inside_cube(jnp.abs(signed)))
-        else:
-            share = inside_cube(jnp.abs(signed))
-            log_powers = log_quantile(1 / self.p, log(share / (1 - share)))
-            log_total = jax.nn.logsumexp(log_powers, -1, keepdims=True)
-            log_sizes = log_powers / self.p + self._log_stretch(log_total)
-            return self.radius * jnp.sign(signed) * jnp.exp(log_sizes)
-        total = (jnp.abs(values) ** int(self.p)).sum(-1, keepdims=True)
+            return probit((1 + unit) / 2 if self.positive else unit) / math.sqrt(2)
+        signed = unit if self.positive else 2 * unit - 1
+        return -jnp.sign(signed) * log(1 - inside_cube(jnp.abs(signed)))
+
+    def _stretched(self, values: Rows) -> Rows:
+        total = (jnp.abs(values) ** int(self.p)).sum(-1)
         log_total = log(jnp.maximum(total, jnp.finfo(total.dtype).tiny))
-        return values * (self.radius * jnp.exp(self._log_stretch(log_total)))
+        return values * (self.radius * jnp.exp(self._log_stretch(log_total)))[:, None]
 
     def _log_stretch(self, log_total: Array) -> Array:
         """What takes values whose p-th powers have this sum to their place in the unit ball."""
@@ -100,3 +110,8 @@ class Ball(Prior):
         side = self.radius * (1 if self.positive else 2)
         log_volume = self.dim * (jnp.log(side) + math.lgamma(1 + 1 / self.p))
         return jnp.where(inside, math.lgamma(1 + self.dim / self.p) - log_volume, -jnp.inf)
+
+
+@jax.jit(static_argnums=2)
+def _quick_nodes(ball: Ball, key: PRNGKeyArray, n: int) -> Rows:
+    return ball._stretched(sobol(key, n, ball.dim, onto=ball._values))

@@ -1,6 +1,7 @@
 """Uniform priors on polytopes and other convex bodies."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import equinox as eqx
@@ -13,14 +14,18 @@ from jaxuq._checks import as_floats, as_vector, is_traced
 from jaxuq._jax import Packed, matmul
 from jaxuq.priors import hit_and_run
 from jaxuq.priors.base import Method, Rows, as_bounds, as_names
+from jaxuq.priors.box import Box
 from jaxuq.priors.functions import Test, as_test, passes
-from jaxuq.priors.hit_and_run import ConvexShape, half_chord
+from jaxuq.priors.hit_and_run import ConvexShape
+from jaxuq.priors.sobol import quick_uniform
 from jaxuq.priors.star import RadialPrior, Survey, as_small_dim
+from jaxuq.priors.truncated import Truncated
 
 # Down to this share kept, rejection is quicker than hit-and-run, and its draws are independent.
-_LEAST_ACCEPTANCE = 0.02
+_LEAST_ACCEPTANCE, _LEAST_SHARE_OF_BOX = 0.02, 0.005
 # In rounded coordinates the standard deviation is 1, and few chords are longer than this.
 _BRACKET, _TRIES = 6.0, 4
+_UNROLLED_FACES = 16
 
 
 class _AbstractConvex(RadialPrior):
@@ -61,20 +66,41 @@ class _Faces(ConvexShape):
         rounding = matmul(jnp.abs(x) + jnp.abs(self.centre), jnp.abs(self.A.T))
         return jnp.all(matmul(x, self.A.T) <= self.b + 8 * jnp.finfo(x.dtype).eps * rounding, 1)
 
-    def sweep(self, y: Array, key: PRNGKeyArray, radius: Array) -> Array:
+    def sweep(self, y: Array, key: PRNGKeyArray, radius: Array | None) -> Array:
         faces = matmul(self.A / self._slack[:, None], self.factor)
-        places = jax.random.uniform(key, y.shape, y.dtype)
 
-        def step(axis: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            y, slack = state
-            rates = faces[:, axis, None] / jnp.maximum(slack, 1e-30)
-            half = half_chord(y, axis, radius)
-            low = jnp.maximum(-1 / jnp.maximum(-rates.min(0), 1e-30), -half - y[axis])
-            high = jnp.minimum(1 / jnp.maximum(rates.max(0), 1e-30), half - y[axis])
-            move = low + (high - low) * places[axis]
-            return y.at[axis].add(move), slack - faces[:, axis, None] * move
+        def step(state: tuple[Array, Array], axis: tuple[Array, ...]) -> tuple[Any, Array]:
+            (slack, square), (face, now, place) = state, axis
+            least, most = _extremes(face[:, None] / jnp.maximum(slack, 1e-30))
+            low, high = 1 / jnp.minimum(least, -1e-30), 1 / jnp.maximum(most, 1e-30)
+            if radius is not None:
+                half = jnp.sqrt(jnp.maximum(radius**2 - square, 0) + now**2)
+                low, high = jnp.maximum(low, -half - now), jnp.minimum(high, half - now)
+            move = low + (high - low) * place
+            return (slack - face[:, None] * move, square + move * (2 * now + move)), now + move
 
-        return jax.lax.fori_loop(0, len(y), step, (y, 1 - matmul(faces, y)))[0]
+        start = 1 - matmul(faces, y), (y**2).sum(0)
+        return jax.lax.scan(step, start, (faces.T, y, quick_uniform(key, y.shape)))[1]
+
+
+def _extremes(rows: Float[Array, "m n"]) -> tuple[Array, Array]:
+    """Each column's least and greatest. The CPU vectorises this form, and not a reduction."""
+    least = most = rows
+    while len(least) > _UNROLLED_FACES:
+        half = -(-len(least) // 2)
+        least, most = (
+            jnp.minimum(least[:half], least[-half:]),
+            jnp.maximum(most[:half], most[-half:]),
+        )
+    return reduce(jnp.minimum, least), reduce(jnp.maximum, most)
+
+
+class _Below(eqx.Module):
+    A: Float[Array, "m d"]
+    b: Float[Array, " m"]
+
+    def __call__(self, x: Float[Array, " d"]) -> Bool[Array, " m"]:
+        return (self.A * x).sum(1) <= self.b
 
 
 class Polytope(_AbstractConvex):
@@ -82,6 +108,8 @@ class Polytope(_AbstractConvex):
 
     Draws are by rejection where that is quick, and otherwise by hit-and-run. Make it outside `jit`.
     """
+
+    in_box: Truncated | None
 
     def __init__(
         self,
@@ -108,7 +136,19 @@ class Polytope(_AbstractConvex):
         box, centre = _box_and_centre(A, b)
         shape = _Faces(*map(jnp.asarray, (centre, np.diag(box[1] - box[0]), A, b)))
         self.shape, found, self.chains = self._prepare(shape)
-        self.survey = found._replace(box=jnp.asarray(box))
+        self.survey, self.in_box = found._replace(box=jnp.asarray(box)), None
+        log_share = self.log_volume - np.log(box[1] - box[0]).sum()
+        if log_share > np.log(max(_LEAST_SHARE_OF_BOX, float(self.acceptance) / 10)):
+            cuts = np.count_nonzero(A, axis=1) > 1
+            cuts[0] = True
+            in_box = Truncated(Box(*box), where=_Below(jnp.asarray(A[cuts]), jnp.asarray(b[cuts])))
+            if self.chains is not None:  # Counting is then the better measure of the volume.
+                log_mean = found.log_mean + jnp.log(in_box.mass) - log_share
+                self.survey = self.survey._replace(log_mean=log_mean)
+            self.in_box, self.chains = in_box, None
+
+    def _draw(self, key: PRNGKeyArray, n: int, method: Method) -> Rows:
+        return (super() if self.in_box is None else self.in_box)._draw(key, n, method)
 
 
 def _box_and_centre(A: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -157,18 +197,20 @@ class _Tested(ConvexShape):
         ones, steps = jnp.ones(len(offsets), offsets.dtype), jnp.finfo(offsets.dtype).nmant + 7
         return 1 / jax.lax.fori_loop(0, steps, halve, (1e-17 * ones, 1e17 * ones))[0]
 
-    def sweep(self, y: Array, key: PRNGKeyArray, radius: Array) -> Array:
+    def sweep(self, y: Array, key: PRNGKeyArray, radius: Array | None) -> Array:
         """The chord's ends are unknown, so a bracket shrinks onto it (Neal's slice sampling)."""
+        all_places = quick_uniform(key, (len(y), 1 + _TRIES, y.shape[1]))
 
         def step(axis: Array, y: Array) -> Array:
-            places = jax.random.uniform(jax.random.fold_in(key, axis), (1 + _TRIES, y.shape[1]))
-            x, half = self.placed(y.T), half_chord(y, axis, radius)
+            places = all_places[axis]
+            x, square = self.placed(y.T), (y**2).sum(0)
 
             def attempt(bracket: tuple[Array, Array], place: Array) -> tuple[Any, None]:
                 low, high = bracket
                 move = low + (high - low) * place
                 inside = self.contains(x + move[:, None] * self.factor[:, axis])
-                inside &= jnp.abs(y[axis] + move) <= half
+                if radius is not None:
+                    inside &= square + move * (2 * y[axis] + move) <= radius**2
                 low = jnp.where(inside | (move < 0), move, low)
                 return (low, jnp.where(inside | (move > 0), move, high)), None
 

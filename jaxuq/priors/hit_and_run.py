@@ -5,7 +5,6 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -23,18 +22,13 @@ _EFFECTIVE = 10_000
 class ConvexShape(Shape):
     @abc.abstractmethod
     def sweep(
-        self, y: Float[Array, "d n"], key: PRNGKeyArray, radius: Array
+        self, y: Float[Array, "d n"], key: PRNGKeyArray, radius: Array | None
     ) -> Float[Array, "d n"]:
         """Move each chain, a column, once along each axis, within `radius` of the centre."""
 
 
-def half_chord(y: Float[Array, "d n"], axis: Array, radius: Array) -> Float[Array, " n"]:
-    """How far from zero one coordinate can be inside the ball, the others staying as they are."""
-    return jnp.sqrt(jnp.maximum(radius**2 - (y**2).sum(0), 0) + y[axis] ** 2)
-
-
 @jax.jit
-def _walk(shape: ConvexShape, y: Rows, key: PRNGKeyArray, radius: Array) -> Rows:
+def _walk(shape: ConvexShape, y: Rows, key: PRNGKeyArray, radius: Any) -> Rows:
     """Sweep until the chains have forgotten where they were."""
 
     def sweep(index: Array, columns: Array) -> Array:
@@ -48,7 +42,7 @@ def settled(shape: ConvexShape) -> tuple[ConvexShape, Rows]:
     dim = len(shape.centre)
     y, calm = np.zeros((CHAINS, dim), shape.centre.dtype), 0
     for key in jax.random.split(jax.random.key(0), _MAX_ROUNDS):
-        walked = np.asarray(_walk(shape, y, key, np.array(np.inf, y.dtype)), float)
+        walked = np.asarray(_walk(shape, y, key, None), float)
         mean, cov = walked.mean(0), np.atleast_2d(np.cov(walked.T))
         sizes = np.linalg.eigvalsh(cov) if np.isfinite(cov).all() else np.zeros(1)
         if sizes[0] <= 0:
@@ -75,7 +69,7 @@ def measured(shape: ConvexShape, y: Rows) -> Survey:
     enough to survey.
     """
     whole = part = survey(shape)
-    log_share, rng, radius = 0.0, np.random.default_rng(0), np.array(np.inf, y.dtype)
+    log_share, rng, radius = 0.0, np.random.default_rng(0), None
     while part.effective < _EFFECTIVE:
         inner = np.asarray(y)
         norms = np.linalg.norm(inner, axis=1)
@@ -109,5 +103,5 @@ def draw(shape: ConvexShape, chains: Rows, key: PRNGKeyArray, n: int) -> Rows:
 
 @jax.jit
 def _advance(shape: ConvexShape, y: Rows, key: PRNGKeyArray) -> tuple[Rows, Any]:
-    y = _walk(shape, y, key, jnp.array(jnp.inf, y.dtype))
+    y = _walk(shape, y, key, None)
     return y, shape.placed(y)

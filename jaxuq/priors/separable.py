@@ -63,4 +63,5 @@ def clip(x: Array, lower: Vector, upper: Vector) -> Array:
 
 
 def _library(arrays: Sequence[object]) -> Any:
+    """NumPy for the flags, which must stay concrete under `jit`."""
     return np if all(isinstance(array, np.ndarray) for array in arrays) else jnp

@@ -15,11 +15,16 @@ MAX_DIM = 21_201
 
 
 def sobol(
-    key: PRNGKeyArray, n: int, dim: int, block: ArrayLike = 0, onto: Separable | None = None
+    key: PRNGKeyArray,
+    n: int,
+    dim: int,
+    block: ArrayLike = 0,
+    onto: Separable | Callable[[Array], Array] | None = None,
 ) -> Float[Array, "n dim"]:
     """`n` points of the sequence that `key` scrambles: in the open unit cube, or mapped `onto`.
 
-    They start at `block` times `n`, which must then be a power of two.
+    A function for `onto` must treat all numbers alike.
+    The points start at `block` times `n`, which must then be a power of two.
     """
     # Short rows do not vectorise, so each holds several points. The sequence is linear in the bits
     # of the index, so two small tables give every point.
@@ -30,12 +35,15 @@ def sobol(
     stride, first = copies * rows, jnp.asarray(block, jnp.uint32) * np.uint32(n)
     low = _unscrambled(jnp.arange(stride, dtype=jnp.uint32), dim).reshape(rows, copies * dim)
     high = _unscrambled(first + stride * jnp.arange(-(-n // stride), dtype=jnp.uint32), dim)
-    high, constants = jnp.tile(high, (1, copies)), jnp.tile(_constants(key, dim), (1, 1, copies))
-    wide = None if onto is None else onto.tiled(copies)
+    high, constants = (
+        jnp.tile(high, (1, copies)),
+        jnp.tile(_hashed(key, (3, 3, dim)), (1, 1, copies)),
+    )
+    mapped = onto.tiled(copies).from_unit if isinstance(onto, Separable) else onto
 
     def points() -> Array:
         unit = _to_open_interval(_reverse_bits(_scramble(constants, low ^ high[:, None])))
-        return unit if wide is None else wide.from_unit(unit)
+        return unit if mapped is None else mapped(unit)
 
     return _unfused(points, constants[0, 0, 0]).reshape(-1, dim)[:n]
 
@@ -57,14 +65,19 @@ def _unscrambled(indices: UInt32[Array, " n"], dim: int) -> UInt32[Array, "n dim
     return bits
 
 
-def _constants(key: PRNGKeyArray, dim: int) -> UInt32[Array, "3 3 dim"]:
-    """Hash the key with MurmurHash3's finaliser, which compiles far sooner than Threefry."""
-    bits = np.arange(1, 9 * dim + 1, dtype=np.uint32).reshape(3, 3, dim) * np.uint32(0x9E3779B9)
+def _hashed(key: PRNGKeyArray, shape: tuple[int, ...]) -> UInt32[Array, "*shape"]:
+    """Bits from rounds of MurmurHash3's finaliser: sooner compiled than Threefry, and quicker."""
+    bits = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32) * np.uint32(0x9E3779B9)
     for word in (*jax.random.key_data(key), np.uint32(0)):
-        bits = word ^ bits
+        bits ^= word
         for shift, odd in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
             bits = (bits ^ (bits >> shift)) * np.uint32(odd)
-    return jnp.asarray(bits)
+    return bits.reshape(shape)
+
+
+def quick_uniform(key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "*shape"]:
+    """A small array of numbers in (0, 1), for chains that use hundreds to make one draw."""
+    return _to_open_interval(_hashed(key, shape))
 
 
 def uniform(key: PRNGKeyArray, n: int, dim: int) -> Float[Array, "n dim"]:

@@ -20,7 +20,7 @@ from jaxuq.priors.rejection import MIN_ACCEPTANCE, RejectionPrior, unit_block
 from jaxuq.priors.sobol import sobol
 from jaxuq.priors.special import log, probit
 
-MAX_DIM = 64
+MAX_DIM = 50
 _BLOCK, _BLOCKS = 2**13, 32
 # The survey's directions come close to the longest ray and the extremes, but need not hit them.
 _BOUND_MARGIN, _BOX_MARGIN = 1.1, 1.1
