@@ -168,7 +168,11 @@ def moment(prior, order, powers):
 
 @pytest.mark.parametrize(
     ("dim", "p", "positive", "order", "tolerance"),
-    [(4, 2, False, 4, 1e-12), (3, 1, True, 4, 1e-12), (3, 3, False, 20, 1e-6)],
+    [
+        (4, 2, False, 4, 1e-12),
+        (3, 1, True, 4, 1e-12),
+        pytest.param(3, 3, False, 20, 1e-6, marks=pytest.mark.slow),
+    ],
 )
 def test_cubature_on_balls_gives_dirichlets_integrals(dim, p, positive, order, tolerance):
     def log_integral(powers):

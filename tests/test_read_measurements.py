@@ -84,6 +84,7 @@ def test_every_form_of_one_study_gives_the_same_summary(study):
     assert model(jnp.ones(1)).tolist() == [10] * 6 + [1] * 6
 
 
+@pytest.mark.slow
 def test_matching_traces_and_survives_float32(study, float32):
     summary = uq.read_measurements(study, where={"dose": 10})
     expected = [5, 4, 1, 0] * 2

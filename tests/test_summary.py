@@ -89,6 +89,7 @@ def test_replicates_scatter_by_the_standard_errors(key):
     np.testing.assert_allclose(replicates.sd**2, replicates.target[:, 8:])
 
 
+@pytest.mark.slow
 def test_a_summary_differentiates_with_traced_sizes():
     def misfit(mean, sd, n):
         summary = uq.Summary(mean, sd, n, fractions={2: 0.5})

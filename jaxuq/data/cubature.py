@@ -18,5 +18,13 @@ def cubature(model: Model, prior: Prior, order: int, *, max_dropped: float = 0.0
     if not callable(model):
         raise TypeError(f"`model` must be a function of x, but is {model!r}.")
     x, weights = gauss_rule(as_prior(prior, "prior"), order)
-    u, _, model = run(model, jnp.asarray(x))
-    return Ensemble(x, u, weights, prior=prior, model=model, max_dropped=max_dropped)
+    runs = run(model, jnp.asarray(x))
+    return Ensemble(
+        x,
+        runs.u,
+        weights,
+        prior=prior,
+        model=runs.model,
+        max_dropped=max_dropped,
+        backend=runs.backend,
+    )
