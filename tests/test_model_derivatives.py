@@ -32,6 +32,19 @@ def test_both_modes_and_their_nestings_match_a_closed_form():
         np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 
 
+def test_derivatives_are_right_at_a_steady_state_stiff_or_not():
+    """There the solution alone would allow steps of any length."""
+
+    def field(t, y, x):
+        return jnp.array([y[1], x[0] - y[0], x[1] * (y[0] - y[2])])
+
+    slopes = jax.vmap(jax.jacfwd(uq.ODEModel(field, [1, 0, 1], 30)))(jnp.array([[1, 0], [1, 1e8]]))
+    rise = 1 - np.cos(30)
+    np.testing.assert_allclose(
+        slopes[..., 0], [[rise, np.sin(30), 0], [rise, np.sin(30), rise]], atol=2e-4
+    )
+
+
 def test_a_closed_over_value_has_its_gradient_despite_stiff_and_failed_rows():
     def mean(forcing):
         def field(t, y, x):

@@ -28,11 +28,13 @@ def cores() -> int:
 @contextmanager
 def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], None]]:
     """Give a function that counts finished rows. By default only a long run shows them."""
-    started, lock, bars, done = time.perf_counter(), threading.Lock(), [], 0
+    started, lock, bars, done = 0.0, threading.Lock(), [], 0
 
     def advance(rows: int) -> None:
-        nonlocal done
+        nonlocal started, done
         with lock:
+            # The first rows may have waited for a compiler.
+            started = started if done else time.perf_counter()
             done += rows
             slow = time.perf_counter() - started > _SECONDS_BEFORE_BAR and done < total
             if bars:
@@ -54,7 +56,7 @@ def run_chunks(engine: Engine, parts: list[Any], progress: bool | None) -> list[
     total = sum(map(len, parts))
     require_fits((total, engine.outputs), "n")
     if isinstance(parts[0], np.ndarray):
-        # Compile here, once, where errors reach the caller and the bar's clock is not running.
+        # Compile here, once, where errors reach the caller.
         engine.call(parts[0][:0])
     with progress_bar(total, progress) as advance:
         if isinstance(parts[0], np.ndarray):

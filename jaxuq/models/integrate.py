@@ -11,6 +11,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq.models.loops import run_reversibly, run_while, select
+from jaxuq.models.problem import Dynamics, Problem
 from jaxuq.models.status import Status
 from jaxuq.models.steps import State, Trial, error_order, explicit_step, implicit_step, is_explicit
 from jaxuq.models.tolerances import Tolerances
@@ -18,22 +19,6 @@ from jaxuq.models.tolerances import Tolerances
 SAFETY, SHRINK, GROW = 0.9, 0.1, 10.0
 # A sample is stiff once h|λ| has passed the first for that many steps, with that many to go.
 STIFF_STEP, STIFF_COUNT, STIFF_STEPS_LEFT = 1.5, 12, 400
-
-
-class Problem(eqx.Module):
-    """An initial value problem with every closed-over array made a leaf.
-
-    `setup(x)` gives the initial state and the schedule's jumps and inflows. `field` and `jacobian`
-    take `(regime, t, y, x)`.
-    """
-
-    setup: Callable[..., tuple[Array, Array | None, Array | None]]
-    field: Callable[..., Array]
-    jacobian: Callable[..., Array] | None
-    starts: Float[Array, " segments"]
-    stops: Float[Array, " segments"]
-    regimes: Int[Array, " segments"]
-    x: Float[Array, " d"]
 
 
 class Method(eqx.Module):
@@ -64,27 +49,18 @@ def integrate(
     reversible: bool = False,
 ) -> tuple[Float[Array, "segments states"], Int[Array, ""]]:
     """The state after each segment, and a `Status`. A sample that is not `wanted` takes no step."""
-    y0, jumps, inflows = problem.setup(problem.x)
+    y0, jumps, inflows = problem.tables()
     sizes = jnp.abs(stop_gradient(y0))
-    seed = sizes.min(where=sizes > 0, initial=jnp.inf)
+    seed, end = sizes.min(where=sizes > 0, initial=jnp.inf), problem.stops[-1]
 
     def cross(progress: _Progress, row: tuple[Any, ...]) -> tuple[_Progress, Array]:
         start, stop, regime, jump, inflow = row
-
-        def field(elapsed: Array, y: State) -> State:
-            slope = problem.field(regime, _inside(start, stop, elapsed), y, problem.x)
-            return slope if inflow is None else slope + inflow
-
-        def jacobian(elapsed: Array, y: State) -> Array:
-            if problem.jacobian is None:
-                return jax.jacfwd(field, 1)(elapsed, y)
-            return problem.jacobian(regime, _inside(start, stop, elapsed), y, problem.x)
-
-        left = problem.stops[-1] - start
-        segment = _Segment(method, tolerances, field, jacobian, seed, stop - start, left)
+        dynamics = Dynamics(problem, partial(_inside, start, stop), regime, inflow)
+        field, extent = partial(dynamics.apply, Dynamics.field), (stop - start, end - start)
+        segment = _Segment(method, tolerances, field, dynamics, seed, *extent, bool(problem.varied))
         progress = segment.cross(progress, reversible)
         progress = progress if jump is None else progress._replace(y=progress.y + jump)
-        return progress, progress.y
+        return progress, segment._own(progress.y)
 
     usable = wanted & jnp.isfinite(y0).all() & jnp.isfinite(problem.x).all()
     status = jnp.where(usable, Status.OK, Status.BAD_INPUT).astype(jnp.int32)
@@ -111,15 +87,16 @@ def _squared_norm(state: State, weights: State) -> Array:
 
 
 class _Segment(NamedTuple):
-    """The steps between two stops. Time counts from the first, which keeps its precision."""
+    """The steps between two stops. The fused kernel traces these rules too."""
 
     method: Method
     tolerances: Tolerances
     field: Callable[[Array, State], State]
-    jacobian: Callable[[Array, Array], Array]
+    dynamics: Dynamics
     seed: Array
     length: Array
     time_left: Array
+    probed: bool = False
 
     def cross(self, progress: _Progress, reversible: bool) -> _Progress:
         progress = self._begin(progress)
@@ -158,17 +135,28 @@ class _Segment(NamedTuple):
         return jnp.where(self._unfinished(progress), left / count, 0), count == 1
 
     def _try(self, progress: _Progress, h: Array) -> Trial:
-        solver, t, y = self.method.solver, progress.elapsed, progress.y
-        if is_explicit(solver):
-            return explicit_step(solver.tableau, self.field, t, h, y, progress.slope)
-        reach = stop_gradient(jnp.abs(y) + h * jnp.abs(self.field(t, y)))
-        scale = self._allowance(reach, jnp.maximum(progress.peak, reach))
-        return implicit_step(solver, self.field, self.jacobian, t, h, y, scale)
+        solver, peak = self.method.solver, self._own(progress.peak)
+
+        def step(dynamics: Dynamics, times: tuple[Array, Array], states: Any) -> Trial:
+            (t, h), (y, slope) = times, states
+            if is_explicit(solver):
+                return explicit_step(solver.tableau, dynamics.field, t, h, y, slope)
+            reach = stop_gradient(jnp.abs(y) + h * jnp.abs(dynamics.field(t, y)))
+            scale = self._replace(probed=False)._allowance(reach, jnp.maximum(peak, reach))
+            return implicit_step(solver, dynamics.field, dynamics.jacobian, t, h, y, scale)
+
+        return self.dynamics.apply(step, (progress.elapsed, h), (progress.y, progress.slope))
 
     def _allowance(self, size: State, peak: State) -> State:
         tol = self.tolerances
-        shared = tol.floor(self.seed, _largest(peak))
-        return tol.rtol * size + tol.of_peak * peak + tol.atol + shared
+        allowed = tol.rtol * size + tol.of_peak * peak + tol.floor(self.seed, _largest(peak))
+        own = self._own(allowed) + tol.atol
+        # The probe only has to catch steps that are far too long.
+        return jnp.append(own, 10 * (own + allowed[len(own) :])) if self.probed else own
+
+    def _own(self, state: State) -> State:
+        """A state without the probe's half."""
+        return state[: len(state) // 2] if self.probed else state
 
     def _step(self, progress: _Progress) -> _Progress:
         h, last = self._plan(progress)
@@ -205,7 +193,7 @@ class _Segment(NamedTuple):
         is_brief = h <= brief * (progress.elapsed + brief * length)
         weights = jnp.where(is_brief & (progress.peak == 0), 0, 1 / self._allowance(size, peak))
         # Adding 0 y turns an infinite state, whose weight is zero, into a rejection.
-        squared = _squared_norm(trial.error + 0 * trial.y, weights) / len(size)
+        squared = _squared_norm(trial.error + 0 * trial.y, weights) / len(self._own(size))
         accepted = running & (squared <= 1)
 
         # XLA vectorises the logarithm in float32 only, and a step size needs no more.

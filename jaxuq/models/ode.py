@@ -13,7 +13,8 @@ from jaxuq._checks import as_count, as_scalar, as_vector, is_traced, require
 from jaxuq._jax import Packed
 from jaxuq.models.closures import Traced
 from jaxuq.models.events import Event, Schedule, changes_field
-from jaxuq.models.integrate import Method, Problem
+from jaxuq.models.integrate import Method
+from jaxuq.models.problem import Problem
 from jaxuq.models.rodas5p import Rodas5P
 from jaxuq.models.solve import solve
 from jaxuq.models.status import Status, explain, tally

@@ -11,8 +11,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from jaxuq.models.closures import frozen
-from jaxuq.models.integrate import Method, Problem, integrate
+from jaxuq.models.integrate import Method, integrate
 from jaxuq.models.loops import run_while, select
+from jaxuq.models.problem import Problem
 from jaxuq.models.status import Status
 from jaxuq.models.tolerances import Tolerances
 
@@ -69,8 +70,9 @@ def _replay(
     ys = jnp.zeros((), x.dtype)
     for number, method in enumerate(methods):
         wanted = ok & (report.method == number)
-        again, _ = integrate(problem, method, tolerances, wanted, reversible=True)
-        ys = jnp.where(wanted, again, ys)
+        method = Method(method.solver, method.max_steps)
+        again, status = integrate(problem, method, tolerances, wanted, reversible=True)
+        ys = jnp.where(wanted, jnp.where(status == Status.OK, again, jnp.nan), ys)
     return ys
 
 
@@ -88,44 +90,53 @@ def _both_modes(function: Callable[..., Any], replay: Callable[..., Any]) -> Cal
     @wrapped.def_jvp
     def _(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         problem, *settings = primals
-        is_varied = jax.tree.map(lambda t: t is not None, tangents[0], is_leaf=lambda t: t is None)
+        changes = jax.tree.structure(problem).flatten_up_to(tangents[0])
+        varied = [change is not None for change in changes]
+        problem = problem if problem.varied else problem.probed(varied)
+        direction, no_change = ravel_pytree(changes)[0], Report(None, None, None)
 
-        def as_function_of_varied(function: Any, problem: Problem, *settings: Any) -> Any:
-            varied, fixed = _split(problem, is_varied)
-            flat, unravel = ravel_pytree(varied)
-            return lambda flat: function(eqx.combine(unravel(flat), fixed), *settings), flat
-
-        direction = ravel_pytree(tangents[0])[0]
         if direction.size > MOST_SENSITIVITIES:
             _, report = function(*frozen((problem, *settings)))
-            again, flat = as_function_of_varied(
-                lambda *arguments: replay(report, *arguments), problem, *settings
+            flat, rebuild = _ravel(problem, varied)
+            values, change = jax.jvp(
+                lambda flat: replay(report, rebuild(flat), *settings), (flat,), (direction,)
             )
-            values, change = jax.jvp(again, (flat,), (direction,))
-            return (values, report), (change, Report(None, None, None))
+            return (values, report), (change, no_change)
 
-        def with_jacobian(*arguments: Any) -> tuple[Any, Report]:
-            def both(*arguments: Any) -> Any:
-                values, report = function(*arguments)
-                return values, (values, report)
+        def with_jacobian(problem: Problem, *settings: Any) -> tuple[Any, Report]:
+            return _with_jacobian(lambda problem: function(problem, *settings), problem, varied)
 
-            varying, flat = as_function_of_varied(both, *arguments)
-            jacobian, (values, report) = jax.jacfwd(varying, has_aux=True)(flat)
-            return (values, jacobian), report
+        def replay_with_jacobian(report: Report, problem: Problem, *settings: Any) -> Any:
+            return _with_jacobian(lambda p: (replay(report, p, *settings), None), problem, varied)[
+                0
+            ]
 
-        def replay_with_jacobian(report: Report, *arguments: Any) -> Any:
-            varying, flat = as_function_of_varied(lambda *a: (replay(report, *a),) * 2, *arguments)
-            return jax.jacfwd(varying, has_aux=True)(flat)[::-1]
-
-        (values, jacobian), report = _both_modes(with_jacobian, replay_with_jacobian)(*primals)
+        differentiable = _both_modes(with_jacobian, replay_with_jacobian)
+        (values, jacobian), report = differentiable(problem, *settings)
         change = jax.tree.map(lambda part: (part * direction.astype(part.dtype)).sum(-1), jacobian)
-        return (values, report), (change, Report(None, None, None))
+        return (values, report), (change, no_change)
 
     return wrapped
 
 
-def _split(tree: Any, chosen: Any) -> tuple[Any, Any]:
-    return eqx.partition(tree, chosen, is_leaf=lambda leaf: leaf is None)
+def _ravel(problem: Problem, varied: list[bool]) -> tuple[Array, Callable[[Array], Problem]]:
+    """The varied leaves as one vector, and the function that puts such a vector back."""
+    leaves, structure = jax.tree.flatten(problem)
+    chosen, fixed = eqx.partition(leaves, varied)
+    flat, unravel = ravel_pytree(chosen)
+    return flat, lambda flat: jax.tree.unflatten(structure, eqx.combine(unravel(flat), fixed))
+
+
+def _with_jacobian(function: Callable[[Problem], Any], problem: Problem, varied: list[bool]) -> Any:
+    """Turn `(values, extra)` into `((values, their Jacobian in the varied leaves), extra)`."""
+    flat, rebuild = _ravel(problem, varied)
+
+    def twice(flat: Array) -> tuple[Any, Any]:
+        results = function(rebuild(flat))
+        return results[0], results
+
+    jacobian, (values, extra) = jax.jacfwd(twice, has_aux=True)(flat)
+    return (values, jacobian), extra
 
 
 def solve(
