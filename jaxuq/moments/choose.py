@@ -112,12 +112,14 @@ def choose_lam(solver: Solver, rule: Rule) -> Choice:
     prior_will_do &= problem.terms.constraint is None
     ceiling = top - jnp.log(tolerance)
 
+    at_prior = start.solution.params.at[1:].set(0)
+
     def narrow(state: _Root) -> _Root:
         (low, below), (high, above) = state.low, state.high
         secant = low - below * (high - low) / (above - below)
         log_lam = jnp.where(jnp.isfinite(high), secant, low + _DECADE)
         log_lam = jnp.where(prior_will_do | (log_lam > ceiling), jnp.inf, log_lam)
-        params = jnp.where(jnp.isinf(log_lam), start.solution.params, state.solution.params)
+        params = jnp.where(jnp.isinf(log_lam), at_prior, state.solution.params)
         solution = solver(jnp.exp(log_lam), state.solution._replace(params=params))
         excess = rule.excess(problem, weights_of(solution), best)
         # The Illinois rule: halve the end that stays, or the secant may never move it.

@@ -9,6 +9,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxuq._jax import matmul
+from jaxuq.moments import sums
 from jaxuq.moments.problem import Problem, Scalar, Vector
 from jaxuq.moments.whitening import Basis
 
@@ -17,10 +18,15 @@ Scores = Float[Array, " n"]
 
 
 class Metric(NamedTuple):
-    """A factor F of the inverse Hessian F Fᵀ, and the size of Fᵀ gradient that is rounding."""
+    """A factor F of the inverse Hessian F Fᵀ, and what was learnt while making it."""
 
     factor: Float[Array, "1+k 1+k"]
     rounding: Scalar
+    """The size of Fᵀ gradient that is only rounding."""
+    curvature: Vector
+    """The integral's second derivative along each centred column."""
+    mass: Scalar
+    """Its second derivative along η."""
 
     def decrement(self, gradient: Params) -> Scalar:
         """The root-mean-square change of the density that a Newton step would make."""
@@ -94,21 +100,22 @@ class Dual(eqx.Module):
         mass = jnp.maximum(curvature.sum(), eps**2)
         # Centring eliminates η, and keeps the digits of a narrow density far from the prior's mean.
         mean = matmul(curvature, self.columns) / mass
-        rows = jnp.sqrt(curvature)[:, None] * (self.columns - mean)
         bend = jax.hessian(self._curved_part)(self.multipliers(params))
 
         def penalty_along(factor: Array) -> Array:
             return matmul(factor.T, matmul(bend, factor))
 
         def refactored() -> Array:
-            again = matmul(rows, first)
-            hessian = matmul(again.T, again) + penalty_along(matmul(self.basis.live, first))
+            hessian = sums.gram(curvature, self.columns, lambda rows: matmul(rows - mean, first))
+            hessian += penalty_along(matmul(self.basis.live, first))
             return matmul(
-                first, _inverse_factor(hessian + 100 * eps * jnp.eye(mean.size, dtype=mean.dtype))
+                first, inverse_factor(hessian + 100 * eps * jnp.eye(mean.size, dtype=mean.dtype))
             )
 
-        gram, penalty = matmul(rows.T, rows), penalty_along(self.basis.live)
-        first = _inverse_factor(gram + penalty)
+        sparse = self.problem.terms.regulariser.sparse
+        gram = sums.gram(curvature, self.columns, lambda rows: rows - mean, sparse=sparse)
+        penalty = penalty_along(self.basis.live)
+        first = inverse_factor(gram + penalty)
         # A Gram matrix has half the digits. Where that is too few, a second pass gets the rest.
         condition = jnp.sum(jnp.diag(gram + penalty)[:, None] * first**2)
         inner = jax.lax.cond(condition > 0.01 / eps, refactored, lambda: first)
@@ -121,7 +128,7 @@ class Dual(eqx.Module):
         in_gradient = typical + matmul(jnp.abs(penalty), size)
         in_gradient += matmul(jnp.abs(penalty), self._lost_in_prox())
         rounding = in_scores + jnp.linalg.norm(in_gradient[:, None] * inner) + jax.lax.rsqrt(mass)
-        return Metric(factor, 4 * eps * rounding)
+        return Metric(factor, 4 * eps * rounding, jnp.diag(gram), mass)
 
     def _lost_in_prox(self) -> Vector:
         problem = self.problem
@@ -196,7 +203,7 @@ def _envelope_jvp(
     return _envelope(*primals), -matmul(tangents[0], dual.preferred_means(multipliers))
 
 
-def _inverse_factor(hessian: Float[Array, "k k"]) -> Float[Array, "k k"]:
+def inverse_factor(hessian: Float[Array, "k k"]) -> Float[Array, "k k"]:
     """F with F Fᵀ the inverse, damped at the level of rounding where the matrix is singular."""
     eps, identity = jnp.finfo(hessian.dtype).eps, jnp.eye(len(hessian), dtype=hessian.dtype)
     scale = jax.lax.rsqrt(jnp.where(jnp.diag(hessian) > 0, jnp.diag(hessian), 1))

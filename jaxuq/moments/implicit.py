@@ -1,6 +1,6 @@
 """Differentiate a fit at its optimum, by the implicit function theorem."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,22 +43,42 @@ def scores_of(z: Float[Array, "n k"], multipliers: Vector, idle: Vector) -> Scor
     return matmul(z, multipliers) + (idle_part - jax.lax.stop_gradient(idle_part))
 
 
+@jax.custom_jvp
+def differentiable(inputs: Inputs, found: Found) -> Optimum:
+    """The optimum that was found, with its derivatives of every order attached."""
+    return _as_found(jax.lax.stop_gradient(inputs.problem), found)
+
+
+@differentiable.defjvp
+def _optimum_jvp(primals: tuple[Inputs, Found], tangents: tuple[Inputs, Found]) -> tuple[Any, Any]:
+    inputs, found = primals
+
+    def optimum(inputs: Inputs) -> Optimum:
+        return _shifted(_solve_for_shift(inputs, found), inputs, found)
+
+    return jax.jvp(optimum, (inputs,), (tangents[0],))
+
+
+def _as_found(problem: Problem, found: Found) -> Optimum:
+    (lam, solution, *_), basis = found.choice, found.basis
+    ridge = jnp.where(lam > 0, scaled_lam(problem, lam) + solution.softness, jnp.inf)
+    idle = -basis.null_part(problem.offset / problem.scale) / ridge
+    multipliers = matmul(basis.live, solution.params[1:])
+    return Optimum(lam, solution.params[0], multipliers, idle, solution.scores)
+
+
 def _shifted(shift: Array, inputs: Inputs, found: Found) -> Optimum:
     """The point at `shift` in (log λ, η, variables) from the one found."""
-    (lam, solution, *_), basis, problem = found.choice, found.basis, inputs.problem
-    frozen = jax.lax.stop_gradient(problem)
-    ridge = jnp.where(lam > 0, scaled_lam(frozen, lam) + solution.softness, jnp.inf)
-    idle = -basis.null_part(frozen.offset / frozen.scale) / ridge
-    multipliers = matmul(basis.live, solution.params[1:])
-    moved, moved_idle = matmul(basis.live, shift[2:]), matmul(basis.null, shift[2:])
-    scores = solution.scores + shift[1] + matmul(problem.z, moved)
+    problem, frozen = inputs.problem, jax.lax.stop_gradient(inputs.problem)
+    lam, eta, multipliers, idle, scores = _as_found(frozen, found)
+    moved, moved_idle = matmul(found.basis.live, shift[2:]), matmul(found.basis.null, shift[2:])
+    scores += shift[1] + matmul(problem.z, moved)
     scores += matmul(problem.z - frozen.z, multipliers + idle + moved_idle)
     if isinstance(inputs.lam, Rule):
         lam = jnp.where(found.choice.binding, jnp.minimum(lam, _huge(lam)) * jnp.exp(shift[0]), lam)
     else:
         lam = inputs.lam
-    eta = solution.params[0] + shift[1]
-    return Optimum(lam, eta, multipliers + moved, idle + moved_idle, scores)
+    return Optimum(lam, eta + shift[1], multipliers + moved, idle + moved_idle, scores)
 
 
 def _huge(like: Array) -> float:
@@ -109,8 +129,3 @@ def _shift_jvp(
     damping = 8 * jnp.finfo(shift.dtype).eps * jnp.eye(shift.size, dtype=shift.dtype)
     balanced = jacobian * scale * scale[:, None] + damping
     return shift, -scale * jnp.linalg.solve(balanced, scale * push)
-
-
-def differentiable(inputs: Inputs, found: Found) -> Optimum:
-    """The optimum that was found, with its derivatives of every order attached."""
-    return _shifted(_solve_for_shift(inputs, found), inputs, found)

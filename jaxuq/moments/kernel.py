@@ -11,6 +11,7 @@ from scipy.special import chdtri
 
 from jaxuq import _weighted
 from jaxuq._jax import divide, matmul
+from jaxuq.moments import sums
 from jaxuq.moments.choose import Choice, Discrepancy, Rule, chi_squared, choose_lam
 from jaxuq.moments.implicit import Found, Inputs, Optimum, differentiable, scores_of
 from jaxuq.moments.problem import Problem, Scalar, Terms, Vector
@@ -140,14 +141,15 @@ def outcome_of(nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice)
 
     nearest, eps = problem.nearest_exact(means), jnp.finfo(means.dtype).eps
     allowed = 30 * problem.noise + 10 * eps**0.7 * problem.spread
-    allowed += 3 * eps**0.5 * _weighted.std(weights, problem.z)
-    violated = problem.hard_columns(lam) & (jnp.abs(means - nearest) > allowed)
+    hard, frozen = problem.hard_columns(lam), jax.lax.stop_gradient((weights, problem.z, means))
+    variance = jax.lax.cond(hard.any(), _variance, lambda *_: jnp.zeros_like(allowed), *frozen)
+    violated = hard & (jnp.abs(means - nearest) > allowed + 3 * jnp.sqrt(eps * variance))
     status = choice.solution.status
     status = jnp.where(
         (status == Status.CONVERGED) & violated.any(), Status.INFEASIBLE.value, status
     )
 
-    target, predicted = terms.target, _weighted.mean(weights, nodes.u)
+    target, predicted = terms.target, matmul(weights, nodes.u)
     if target.of_inputs:
         predicted = _weighted.mean(weights, nodes.x)
     predicted = predicted if target.A is None else matmul(target.A, predicted)
@@ -166,3 +168,7 @@ def outcome_of(nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice)
         status=status,
         steps=choice.solution.steps,
     )
+
+
+def _variance(weights: Array, z: Array, means: Vector) -> Vector:
+    return sums.mean(weights, z, lambda rows: (rows - means) ** 2)

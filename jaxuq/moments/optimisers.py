@@ -30,7 +30,7 @@ class _State(NamedTuple):
 
 
 def _blank(params: Params, memory: Any) -> _State:
-    metric = Metric(jnp.eye(params.size, dtype=params.dtype), jnp.zeros((), params.dtype))
+    metric = Metric(jnp.diag(zeros := jnp.zeros_like(params)), zeros[0], zeros[1:], zeros[0])
     return _State(metric, jnp.int32(0), memory)
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxuq._jax import matmul
+from jaxuq.moments import sums
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.losses import Loss, Quadratic
 from jaxuq.moments.regularisers import Regulariser
@@ -78,9 +79,11 @@ class Problem(eqx.Module):
         frozen_terms, frozen, mass = jax.lax.stop_gradient((terms, raw, weights))
         # Starting from one row keeps a constant column exactly constant.
         origin = frozen[jnp.argmax(mass)]
-        centre = origin + matmul(mass, frozen - origin)
-        z = jnp.where(ok[:, None], terms.standardise(raw - centre), 0)
-        spread = jnp.sqrt(matmul(mass, jax.lax.stop_gradient(z) ** 2))
+        centre = origin + sums.mean(mass, frozen, lambda rows: rows - origin)
+        variance = sums.mean(
+            mass, frozen, lambda rows: frozen_terms.standardise(rows - centre) ** 2
+        )
+        z, spread = jnp.where(ok[:, None], terms.standardise(raw - centre), 0), jnp.sqrt(variance)
         size = matmul(jnp.abs(centre), jnp.abs(frozen_terms.standardise(jnp.eye(centre.size))))
         scale = _scales(terms, spread, exact)
         eps = jnp.finfo(z.dtype).eps

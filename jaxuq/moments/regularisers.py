@@ -19,6 +19,8 @@ Values = Float[Array, " n"]
 class Regulariser(eqx.Module):
     prior_score: ClassVar[float]
     """The score at which the density is one."""
+    sparse: ClassVar[bool]
+    """Whether the density can be zero."""
 
     @abc.abstractmethod
     def __call__(self, density: Values) -> Values: ...
@@ -42,7 +44,7 @@ class Regulariser(eqx.Module):
 
 
 class L2(Regulariser):
-    prior_score = 1.0
+    prior_score, sparse = 1.0, True
 
     def __call__(self, density: Values) -> Values:
         return density**2 / 2
@@ -64,7 +66,7 @@ class Entropy(Regulariser):
     that a trial step cannot overflow.
     """
 
-    prior_score = 0.0
+    prior_score, sparse = 0.0, False
 
     def __call__(self, density: Values) -> Values:
         return xlogy(density, jnp.where(density > 0, density, 1)) - density + 1

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Int
 
-from jaxuq import _weighted
 from jaxuq._jax import matmul
-from jaxuq.moments.dual import Anchor, Dual, Params, Scores, scaled_lam
+from jaxuq.moments.dual import Anchor, Dual, Params, Scores, inverse_factor, scaled_lam
 from jaxuq.moments.optimisers import DualOptimiser
 from jaxuq.moments.problem import Problem, Scalar
+from jaxuq.moments.regularisers import L2
 from jaxuq.moments.whitening import Basis
 
 
@@ -62,13 +62,20 @@ class Solver(eqx.Module):
         self.columns = matmul(problem.z, basis.live)
 
     def cold_start(self, lam: Scalar) -> Solution:
-        """The prior, with a ridge if λ is too small to keep the first steps in range."""
+        """A start near the prior, with a ridge if λ is too small to keep the steps in range."""
         problem, dtype = self.problem, self.columns.dtype
         zeros, score = jnp.zeros_like(problem.offset), problem.terms.regulariser.prior_score
         softness = 1e-4 * jnp.maximum(jnp.linalg.norm(problem.nearest_exact(zeros)), 1)
         if problem.terms.smooth:
             softness = jnp.where(scaled_lam(problem, lam) > softness / 30, 0, softness)
-        params, zero = jnp.pad(zeros, (1, 0), constant_values=score), jnp.int32(0)
+        variables = zeros
+        if problem.terms.smooth and isinstance(problem.terms.regulariser, L2):
+            # Whitening makes the solution that ignores the density's sign a small linear solve.
+            live, ridge = self.basis.live, softness + scaled_lam(problem, lam)
+            hessian = jnp.eye(zeros.size, dtype=dtype) + ridge * matmul(live.T, live)
+            factor, slope = inverse_factor(hessian), matmul(problem.offset / problem.scale, live)
+            variables = -matmul(factor, matmul(slope, factor))
+        params, zero = jnp.pad(variables, (1, 0), constant_values=score), jnp.int32(0)
         anchor = Anchor(zeros, problem.prox_step(problem.spread**2))
         scores = jnp.full(len(self.columns), score, dtype)
         return Solution(params, scores, anchor, softness, zero, zero)
@@ -154,13 +161,13 @@ def _judge_round(dual: Dual, run: _Run, before: _Rounds) -> _Rounds:
     multipliers, steps = dual.multipliers(run.params), before.solution.steps + run.steps
     # The ridge lets the means miss by softness · multipliers.
     slack = jnp.abs(matmul(dual.softness * multipliers, dual.basis.live))
-    spread = _weighted.std(problem.node_weights(run.scores), dual.columns)
+    metric = run.state.metric
+    spread = jnp.sqrt(metric.curvature / metric.mass)
     tight, settled = jnp.all(slack <= eps**0.7 * (spread + 0.1)), jnp.bool_(True)
     anchor, pull, room = dual.anchor, multipliers, _room_to_improve(problem, run.scores)
     if not problem.terms.smooth:
-        curvature = problem.weights * problem.terms.regulariser.curvature(run.scores)
-        variance = curvature.sum() * _weighted.std(curvature / curvature.sum(), problem.z) ** 2
-        anchor = Anchor(dual.preferred_means(multipliers), problem.prox_step(variance))
+        step = problem.prox_step(metric.curvature * jnp.diag(dual.basis.inverse) ** 2)
+        anchor = Anchor(dual.preferred_means(multipliers), step)
         settled = ~run.moved
         pull = jnp.where(problem.hard_columns(dual.lam), multipliers, 0)
         room += 10 * matmul(jnp.abs(multipliers - pull), problem.spread)
@@ -176,7 +183,7 @@ def _judge_round(dual: Dual, run: _Run, before: _Rounds) -> _Rounds:
     solution = Solution(run.params, run.scores, anchor, dual.softness, status, steps)
 
     size = problem.terms.regulariser.size(problem.weights, run.scores)
-    sound = (run.state.metric.rounding < max(eps**0.25, 1e-3) * size) & ~_lost(run)
+    sound = (metric.rounding < max(eps**0.25, 1e-3) * size) & ~_lost(run)
     solution: Any = optax.tree.where(sound, solution, before.solution._replace(steps=steps))
     softness = dual.softness / jnp.where(run.steps <= 2, 1e3, 1e2).astype(slack.dtype)
     softness = jnp.where(softness < (dual.ridge - dual.softness) / 10, 0, softness)

@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxuq._jax import matmul
 from jaxuq.moments.problem import Problem
+from jaxuq.moments.sums import gram
 
 Square = Float[Array, "k k"]
 
@@ -25,8 +26,8 @@ class Basis(eqx.Module):
 
     def null_part(self, vectors: Float[Array, "k ..."]) -> Float[Array, "k ..."]:
         """The orthogonal projection on the combinations that no density can move."""
-        gram = matmul(self.null.T, self.null) + jnp.diag(self.is_live.astype(self.null.dtype))
-        return matmul(self.null, jnp.linalg.solve(gram, matmul(self.null.T, vectors)))
+        overlaps = matmul(self.null.T, self.null) + jnp.diag(self.is_live.astype(self.null.dtype))
+        return matmul(self.null, jnp.linalg.solve(overlaps, matmul(self.null.T, vectors)))
 
 
 def whiten(problem: Problem) -> Basis:
@@ -40,22 +41,22 @@ def whiten(problem: Problem) -> Basis:
     if not problem.terms.smooth:
         null = jnp.zeros((unit.size, unit.size), z.dtype)
         return Basis(jnp.diag(1 / unit), null, jnp.diag(unit), jnp.ones(unit.size, bool))
-    basis = _orthogonalise(_root_of_gram(z * jnp.sqrt(weights)[:, None] / unit) * unit, noise)
+    basis = _orthogonalise(_root_of_gram(weights, z, unit), noise)
     # This leaves the scores as they are, and separates the loss's fixed part from the rest.
     return eqx.tree_at(lambda b: b.live, basis, basis.live - basis.null_part(basis.live))
 
 
-def _root_of_gram(rows: Float[Array, "n k"]) -> Square:
-    """A matrix R with RᵀR = rowsᵀ rows, as accurate as QR's but made of matrix products.
+def _root_of_gram(weights: Array, rows: Float[Array, "n k"], unit: Array) -> Square:
+    """A matrix R with RᵀR the Gram matrix, as accurate as QR's but made of matrix products.
 
     One Gram matrix resolves half the digits. A second, of the rows whitened by the first, resolves
     the rest.
     """
-    values, vectors = jnp.linalg.eigh(matmul(rows.T, rows))
+    values, vectors = jnp.linalg.eigh(gram(weights, rows, lambda rows: rows / unit))
     roots = jnp.sqrt(jnp.maximum(values, jnp.finfo(rows.dtype).eps * jnp.maximum(values[-1], 1)))
-    rough = matmul(rows, vectors / roots)
-    values, correction = jnp.linalg.eigh(matmul(rough.T, rough))
-    return matmul((correction * jnp.sqrt(jnp.maximum(values, 0))).T, (vectors * roots).T)
+    rough = vectors / roots / unit[:, None]
+    values, correction = jnp.linalg.eigh(gram(weights, rows, lambda rows: matmul(rows, rough)))
+    return matmul((correction * jnp.sqrt(jnp.maximum(values, 0))).T, (vectors * roots).T) * unit
 
 
 def _orthogonalise(root: Square, noise: Float[Array, " k"]) -> Basis:
