@@ -1,5 +1,6 @@
 """Run the CUDA build without a GPU: its source goes through the host's C++ compiler."""
 
+import contextlib
 import ctypes
 import subprocess
 import types
@@ -11,7 +12,7 @@ _DEVICE = """
 #include <math.h>
 #define __global__
 #define __constant__ static const
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 static struct { long long x; } blockIdx, threadIdx;
 static double __longlong_as_double(long long bits) {
   double value;
@@ -48,7 +49,13 @@ def cupy_on_the_host(folder):
             sizes = map(ctypes.c_longlong, (*grid, *block))
             self.launch(*sizes, *pointers, ctypes.c_longlong(count))
 
+    class OnDevice(np.ndarray):
+        device = contextlib.nullcontext()
+
+    stream = types.SimpleNamespace(synchronize=lambda: None)
     module = types.ModuleType("cupy")
     module.__getattr__ = lambda name: getattr(np, name)
     module.RawKernel = RawKernel
+    module.from_dlpack = lambda array: np.from_dlpack(array).view(OnDevice)
+    module.cuda = types.SimpleNamespace(get_current_stream=lambda: stream)
     return module

@@ -1,6 +1,8 @@
 """The fused kernel against closed forms, SciPy and the Diffrax path."""
 
+import functools
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -24,6 +26,8 @@ from jaxuq.models.fused.build import build
 from jaxuq.models.fused.cuda import CudaKernel
 from jaxuq.models.fused.parameters import split
 from jaxuq.models.fused.print_cuda import print_cuda
+from jaxuq.models.fused.program import Program
+from jaxuq.models.fused.steps import System, rosenbrock_step
 from jaxuq.models.status import Status
 from jaxuq.models.tableaus import RODAS5P
 
@@ -160,16 +164,16 @@ def test_every_way_to_fail_has_the_flag_of_the_diffrax_path():
     assert_same(found, by_diffrax(model, x))
 
 
-def test_a_zero_pivot_rejects_the_step():
-    # With y = 0 the first step is a thousandth of the span, where 1 − hγx vanishes or nearly so.
-    def field(t, y, x):
-        return jnp.array([x[0] * (y[0] + y[1]) + 1, -4 * x[0] * (y[0] + y[1])])
-
-    k = (1 + np.array([[0], [1e-15], [1e-13], [1e-9]])) / (1e-3 * RODAS5P.gamma)
-    u, status = fused(uq.ODEModel(field, [0.0, 0.0], 1.0, solver=uq.Rodas5P()), k)
-    lag = 1 / (9 * k)
-    assert not status.any()
-    np.testing.assert_allclose(u, np.hstack([4 / 3 - lag, -4 / 3 + 4 * lag]), rtol=1e-6)
+def test_a_small_pivot_rejects_the_step():
+    # The first pivot is 1 − hγ, although the matrix is far from singular there.
+    program = Program(1)
+    time, a, b = program.cells(3)
+    system = System(time, [a, b], [a + b, -4.0 * (a + b)], [1.0, 1.0, -4.0, -4.0], [0.0, 0.0])
+    program.finish(rosenbrock_step(program, system, 0.0, program.inputs[0], [1.0, 0.0]).error, 0.0)
+    pivots = np.array([0.5, 2e-3, 5e-4, 0, -5e-4, -2e-3])
+    h, errors = (1 - pivots[:, None]) / RODAS5P.gamma, np.empty((6, 2))
+    cpu.CpuKernel(program, h.dtype).launch(h, np.zeros(1), errors, np.empty(6))
+    np.testing.assert_array_equal(np.isfinite(errors).all(1), np.abs(pivots) > 1e-3)
 
 
 def test_many_readings():
@@ -201,6 +205,23 @@ def test_float32(float32, solver):
     u, _ = fused(decay_model(solver=solver), x)
     assert u.dtype == np.float32
     np.testing.assert_allclose(u, np.exp(-x * TIMES), rtol=3e-5)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@pytest.mark.parametrize(("name", "needs"), [("haswell", "avx2"), ("x86-64", "sse2")])
+def test_processors_with_narrower_registers(name, needs, monkeypatch):
+    import llvmlite.binding as llvm
+
+    if not llvm.get_host_cpu_features().get(needs):
+        pytest.skip(f"needs {needs}")
+    model, x = generated(1, uq.Rodas5P())
+    expected = fused(model, x)
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: name)
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap({needs: True}))
+    monkeypatch.setattr(cpu, "_host", functools.cache(cpu._Host))
+    solver_module._kernel_or_reason.cache_clear()
+    assert FusedSolver(model, x).compile_seconds > 0
+    assert_same(fused(model, x), expected, rtol=1e-6)
 
 
 def test_under_jit_and_vmap():
@@ -344,7 +365,9 @@ def test_cuda_source_run_on_the_host_agrees(seed, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "cupy", cupy_on_the_host(tmp_path))
     monkeypatch.setattr(solver_module, "_platform", lambda x: "cuda")
     solver = FusedSolver(model, x)
-    assert_same(solver._run(x, solver._shared), expected, rtol=1e-6)
+    found = solver(jnp.asarray(x))
+    assert all(isinstance(array, jax.Array) for array in found)
+    assert_same(found, expected, rtol=1e-6)
     assert solver.compile_seconds == 0
 
 

@@ -10,7 +10,7 @@ from jaxuq.models.fused.print_cuda import THREADS, print_cuda
 from jaxuq.models.fused.program import Program
 from jaxuq.models.fused.scalars import Unsupported
 
-SECONDS_PER_INSTRUCTION = 1e-3
+SECONDS_PER_INSTRUCTION = 1e-4
 # The driver sets aside this much for every thread that the card can hold at once.
 MAX_CELLS = 4096
 

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxuq.models.fused.program import Instruction, Program, Value
 
-THREADS = 64
+# Small blocks spread a small ensemble over all of the card.
+THREADS = 32
 
 _OPERATORS = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"},
@@ -19,9 +20,10 @@ _CONTROL = {
     "end_loop": "}}",
 }
 
+# Without the bound of one block, the assembler gives a large kernel 32 registers instead of 255.
 _KERNEL = """typedef {real} real;
 {tables}
-extern "C" __global__ void __launch_bounds__({threads}) solve(
+extern "C" __global__ void __launch_bounds__({threads}, 1) solve(
     const real* __restrict__ inputs, const real* __restrict__ shared,
     real* __restrict__ outputs, real* __restrict__ status, long long count) {{
 const long long row = (long long)blockIdx.x * {threads} + threadIdx.x;

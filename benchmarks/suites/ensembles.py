@@ -1,0 +1,63 @@
+"""ODE ensembles.
+
+`push_forward` at its default tolerances, on seven models of 2 to 50 states. The kernel was never
+tuned on the two marked as held out. A row's error is against SciPy's LSODA at a tolerance of 1e-12,
+on the first 64 nodes (12 if stiff). Each peer's tolerance is adjusted until it errs by one to three
+times as much as jaxuq, where it can. numbalsoda runs a hand-written field on every core, always in
+float64. First calls start with an empty disk cache.
+"""
+
+import importlib.util
+import os
+import tempfile
+from collections.abc import Iterator
+
+import jax
+
+import jaxuq as uq
+from benchmarks import ode_models
+from benchmarks.harness import Row, measure, skipped
+from benchmarks.ode_peers import (
+    Reference,
+    at_equal_error,
+    numbalsoda_peer,
+    pushed_forward,
+    vmapped_diffrax,
+)
+
+DTYPES = ("float64", "float32")
+
+
+def run() -> Iterator[Row]:
+    if not importlib.util.find_spec("numba"):
+        yield skipped("all", "jaxuq", "`jaxuq[fused]` is not installed")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["JAXUQ_CACHE_DIR"] = folder
+        for make in ode_models.CASES:
+            yield from compare(make())
+
+
+def compare(case: ode_models.Case) -> Iterator[Row]:
+    x = case.prior.nodes(jax.random.key(0), case.n)
+    reference, title = Reference(case, x), case.title(case.n)
+    default, _ = pushed_forward(title, "jaxuq", case, x, reference, case.n)
+    yield default
+    if case.name == "flow":
+        model = case.model()
+        jitted = jax.jit(lambda x: uq.push_forward(model, x, backend="fused").u)
+        yield measure(
+            title, 'jaxuq jitted, `backend="fused"`', lambda: jitted(x), error=reference.error
+        )
+    rows, target = 256 if case.name == "propane" else case.n, default.error or 0.0
+    who = "jaxuq without the extra"
+    yield pushed_forward(title, who, case, x, reference, rows, backend="diffrax")[0]
+    rows = len(reference.x) if case.stiff else case.n
+    yield at_equal_error(title, *vmapped_diffrax(case), x, reference, target, rows=rows)
+    for method in ["lsoda"] if case.stiff else ["lsoda", "dop853"]:
+        who = f"numbalsoda, {method}"
+        if importlib.util.find_spec("numbalsoda"):
+            peer = numbalsoda_peer(case, method)
+            yield at_equal_error(title, who, peer, x, reference, target, rows=case.n)
+        else:
+            yield skipped(title, who, "not installed")

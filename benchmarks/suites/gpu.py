@@ -1,0 +1,80 @@
+"""ODE ensembles on a GPU.
+
+The CUDA build of the fused kernel, beside `push_forward`'s Diffrax path and plain vmapped Diffrax
+at equal error, on the models and by the method of the `ensembles` suite. It is also the check of
+that build: it fails unless the results are on the device, every failure flag equals the Diffrax
+path's, and every reading is within 10⁻⁵ of that path's, relative to the largest in its row.
+"""
+
+import importlib.util
+import os
+import statistics
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import ode_models
+from benchmarks.harness import Row, skipped
+from benchmarks.ode_peers import Reference, at_equal_error, pushed_forward, vmapped_diffrax
+
+NON_STIFF = (ode_models.flow, ode_models.pendulum, ode_models.lorenz96, ode_models.epidemic)
+
+
+def run() -> Iterator[Row]:
+    if jax.default_backend() != "gpu":
+        yield skipped("all", "jaxuq", "JAX has no GPU")
+    elif missing := [name for name in ("cupy", "numba") if not importlib.util.find_spec(name)]:
+        yield skipped("all", "jaxuq", f"{' and '.join(missing)} must be installed")
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ.update(JAXUQ_CACHE_DIR=folder, CUPY_CACHE_DIR=folder)
+            yield from check_and_time(10**6, 10**4)
+
+
+def check_and_time(n: int, n_stiff: int) -> Iterator[Row]:
+    gains = []
+    for make in NON_STIFF:
+        fused, general, peer = compare(make(), n)
+        gains.append(_gain(fused, peer))
+        yield from (fused, general, peer)
+    fused, general, peer = compare(ode_models.propane(), n_stiff)
+    yield from (fused, general, peer)
+    for what, gain, target in (
+        ("non-stiff, geometric mean", statistics.geometric_mean(gains), 20),
+        ("propane", _gain(fused, peer), 500),
+        ("propane without the extra", _gain(general, peer), 25),
+    ):
+        verdict = "met" if gain >= target else "missed"
+        yield Row("against vmapped Diffrax", what, note=f"{gain:.1f}×; target {target}× {verdict}")
+
+
+def compare(case: ode_models.Case, n: int) -> tuple[Row, Row, Row]:
+    # The last row must fail on both paths.
+    x = case.prior.nodes(jax.random.key(0), n).at[-1].set(jnp.nan)
+    reference, title = Reference(case, x), case.title(n)
+    fused, found = pushed_forward(title, "jaxuq", case, x, reference, n, backend="fused")
+    who = "jaxuq without the extra"
+    general, expected = pushed_forward(title, who, case, x, reference, n, backend="diffrax")
+    _check(title, found, expected)
+    peer = at_equal_error(
+        title, *vmapped_diffrax(case), x[:-1], reference, fused.error or 0, rows=n - 1
+    )
+    return fused, general, peer
+
+
+def _check(title: str, found: Any, expected: Any) -> None:
+    if found.u.devices() != expected.u.devices():
+        raise RuntimeError(f"{title}: the fused results are on {found.u.devices()}.")
+    if differing := int((found.ok != expected.ok).sum()):
+        raise RuntimeError(f"{title}: {differing:,} failure flags differ from the Diffrax path's.")
+    gaps = jnp.abs(found.u - expected.u).max(1) / jnp.abs(expected.u).max(1)
+    if not (gap := float(jnp.where(expected.ok, gaps, 0).max())) < 1e-5:
+        raise RuntimeError(f"{title}: the readings differ from the Diffrax path's by {gap:.1e}.")
+
+
+def _gain(ours: Row, peer: Row) -> float:
+    assert ours.warm_s and peer.warm_s
+    return peer.warm_s / ours.warm_s
