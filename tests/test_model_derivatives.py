@@ -97,7 +97,8 @@ class NeuralField(eqx.Module):
         return self.network(y) / 10 - x * jnp.sqrt(y) ** 2 + x / 1000
 
 
-def test_a_neural_field_has_the_gradient_of_finite_differences(key):
+@pytest.mark.parametrize("reverse", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_neural_field_has_the_gradient_of_finite_differences(reverse, key):
     field = NeuralField(eqx.nn.MLP(1, 1, 12, 1, jnp.tanh, jnp.exp, key=key))
     weights, rest = eqx.partition(field, eqx.is_array)
     flat, unravel = jax.flatten_util.ravel_pytree(weights)
@@ -108,9 +109,11 @@ def test_a_neural_field_has_the_gradient_of_finite_differences(key):
         return uq.push_forward(model, [0.5, 80, np.nan], max_dropped=0.5).u.sum()
 
     central = float(total(flat + 1e-4 * direction) - total(flat - 1e-4 * direction)) / 2e-4
-    assert jax.jit(jax.grad(total))(flat) @ direction == pytest.approx(central, rel=1e-5)
-    forward = jax.jit(lambda flat: jax.jvp(total, (flat,), (direction,))[1])(flat)
-    assert forward == pytest.approx(central, rel=1e-5)
+    if reverse:
+        slope = jax.jit(jax.grad(total))(flat) @ direction
+    else:
+        slope = jax.jit(lambda flat: jax.jvp(total, (flat,), (direction,))[1])(flat)
+    assert slope == pytest.approx(central, rel=1e-5)
 
 
 @pytest.mark.slow

@@ -108,12 +108,12 @@ def test_a_zero_pivot_rejects_the_step():
 
 def test_float32_is_right_or_asks_for_x64(float32):
     def model(end):
-        return uq.ODEModel(robertson, [1, 0, 0], end, solver=uq.Rodas5P(), max_steps=5000)
+        return uq.ODEModel(robertson, [1, 0, 0], end, solver=uq.Rodas5P())
 
     # Hairer and Wanner's values at t = 40.
     exact = [0.7158270687, 0.9185534765e-5, 0.2841637457]
     np.testing.assert_allclose(model(40)(ROBERTSON_RATES), exact, rtol=1e-4)
     with pytest.raises(RuntimeError, match="turn on x64"):
-        print(model(1e11)(ROBERTSON_RATES))
+        model(1e11)(ROBERTSON_RATES)
     with pytest.raises(ValueError, match="Turn on x64"):
         uq.ODEModel(robertson, [1, 0, 0], 1, rtol=1e-9)(ROBERTSON_RATES)

@@ -25,7 +25,7 @@ def mesh_of(devices: Any) -> Mesh | None:
         raise ValueError(
             f"`devices` must be distinct devices from `jax.devices()`, but is {devices!r}."
         )
-    return None if list(devices) == jax.local_devices()[:1] else Mesh(np.array(devices), BY_ROWS)
+    return None if list(devices) == jax.local_devices()[:1] else Mesh(np.array(devices), "nodes")
 
 
 def mesh_under(x: Any) -> Mesh | None:

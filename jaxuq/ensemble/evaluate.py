@@ -65,11 +65,11 @@ def run(
         model = _resolve(model, x, backend, mesh)
     driver = _Driver(model, backend, progress)
     if mesh is None:
-        (results,) = driver.run([devices.local(x)])
-        return Runs(*jax.device_put(results), driver.model, driver.ran)
-    results = devices.on_each_shard(driver.run, devices.pad_evenly(x, mesh))
-    results = devices.trim(results, len(x), mesh) if len(x) % mesh.size else results
-    return Runs(*results, driver.model, driver.ran)
+        u, status = jax.device_put(driver.run([devices.local(x)])[0])
+    else:
+        results = devices.on_each_shard(driver.run, devices.pad_evenly(x, mesh))
+        u, status = devices.trim(results, len(x), mesh) if len(x) % mesh.size else results
+    return Runs(u, status, driver.model, driver.ran)
 
 
 def _run_traced(model: Model, x: Array, backend: Backend | None, mesh: Mesh | None) -> Runs:
@@ -80,13 +80,13 @@ def _run_traced(model: Model, x: Array, backend: Backend | None, mesh: Mesh | No
         else partial(run_all, job.model, job.group)
     )
     if mesh is None:
-        results = kernel(x)
+        u, status = kernel(x)
     else:
         # Left to itself, XLA would keep the devices in step through every adaptive loop.
         specs: Any = {"in_specs": devices.BY_ROWS, "out_specs": devices.BY_ROWS}
         spread = jax.jit(jax.shard_map(kernel, mesh=mesh, check_vma=False, **specs))
-        results = devices.trim(spread(devices.pad_evenly(x, mesh)), len(x), mesh)
-    return Runs(*results, model, (backend or "diffrax") if isinstance(model, ODEModel) else None)
+        u, status = devices.trim(spread(devices.pad_evenly(x, mesh)), len(x), mesh)
+    return Runs(u, status, model, (backend or "diffrax") if isinstance(model, ODEModel) else None)
 
 
 def _resolve(model: Any, x: Array, backend: Backend | None, mesh: Mesh | None) -> ODEModel:

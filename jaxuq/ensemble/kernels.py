@@ -54,11 +54,11 @@ def _inspect(
     if isinstance(model, ODEModel):
         jaxpr: Any = jax.make_jaxpr(lambda packed, x: packed.unpack().outline(x))(packed, x)
         # Padding a few solves costs less than compiling for another size.
-        sizes = _ode_group(model, only, jaxpr.out_avals[1].size), 1024
+        group, fewest = _ode_group(model, only, jaxpr.out_avals[1].size), 1024
     else:
         jaxpr = jax.make_jaxpr(run_row, static_argnums=1)(packed, only, x)
-        sizes = (256 if jax.default_backend() == "cpu" else 2**16), 1
-    return jaxpr.out_avals[0].size, is_traced(jaxpr.consts), *sizes
+        group, fewest = (256 if jax.default_backend() == "cpu" else 2**16), 1
+    return jaxpr.out_avals[0].size, is_traced(jaxpr.consts), group, fewest
 
 
 def _ode_group(model: ODEModel, only: int | None, states: int) -> int:

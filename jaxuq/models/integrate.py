@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxuq.models.loops import run_reversibly, run_while, select
+from jaxuq.models.loops import fold_positive, run_reversibly, run_while, select
 from jaxuq.models.problem import Dynamics, Problem
+from jaxuq.models.rodas5p import Rodas5P
 from jaxuq.models.status import Status
 from jaxuq.models.steps import State, Trial, error_order, explicit_step, implicit_step, is_explicit
 from jaxuq.models.tolerances import Tolerances
@@ -19,6 +20,9 @@ from jaxuq.models.tolerances import Tolerances
 SAFETY, SHRINK, GROW = 0.9, 0.1, 10.0
 # A sample is stiff once h|λ| has passed the first for that many steps, with that many to go.
 STIFF_STEP, STIFF_COUNT, STIFF_STEPS_LEFT = 1.5, 12, 400
+_STEPS_PER_BLOCK = 32
+# Between two stops. More means that rounding error sets the steps, and each adds to a drift.
+_MOST_STIFF_STEPS_IN_FLOAT32 = 1000
 
 
 class Method(eqx.Module):
@@ -67,7 +71,7 @@ def integrate(
     zero, none = jnp.zeros_like(seed), jnp.zeros_like(status)
     progress = _Progress(y0, None, sizes, zero, zero, none, none, status)
     rows = problem.starts, problem.stops, problem.regimes, jumps, inflows
-    progress, ys = jax.lax.scan(jax.checkpoint(cross) if reversible else cross, progress, rows)
+    progress, ys = jax.lax.scan(cross, progress, rows)
     return ys, progress.status
 
 
@@ -101,12 +105,47 @@ class _Segment(NamedTuple):
     def cross(self, progress: _Progress, reversible: bool) -> _Progress:
         progress = self._begin(progress)
         if reversible:
-            progress = run_reversibly(
-                self._unfinished, self._reversible_step, progress, self.method.max_steps
-            )
+            progress = self._cross_reversibly(progress)
         else:
-            progress = run_while(self._unfinished, self._step, progress)
+            progress = run_while(self._unfinished, lambda p: self._step(p)[0], progress)
         return progress._replace(slope=None)
+
+    def _cross_reversibly(self, progress: _Progress) -> _Progress:
+        """Most segments need one block. The rest pay for the checkpoints that bound the memory."""
+        blocks = -(-self.method.max_steps // _STEPS_PER_BLOCK)
+        return run_reversibly(self._unfinished, self._block, self._block(progress), blocks)
+
+    def _block(self, progress: _Progress) -> _Progress:
+        """Choose some steps outside differentiation, and then retake just the accepted ones.
+
+        So the reverse pass meets neither the controller nor a rejected step, which may hold NaN.
+        """
+
+        def choose(state: Any) -> Any:
+            progress, count, shares = state
+            progress, share = self._step(progress)
+            return stop_gradient((progress, count + 1, shares.at[count].set(share)))
+
+        def choosing(state: Any) -> Array:
+            return self._unfinished(state[0]) & (state[1] < _STEPS_PER_BLOCK)
+
+        empty = jnp.zeros(_STEPS_PER_BLOCK, progress.h.dtype)
+        chosen, _, shares = run_while(choosing, choose, (stop_gradient(progress), 0, empty))
+        peak, dynamics = self._own(chosen.peak), self.dynamics.unprobed()
+
+        def retake(state: Any, share: Array) -> Any:
+            elapsed, states = state
+            h = share * (self.length - elapsed)
+            taken = self._take(peak, dynamics, (elapsed, h), states)
+            return elapsed + h, select(share > 0, (taken.y, taken.slope), states)
+
+        start = progress.elapsed, jax.tree.map(self._own, (progress.y, progress.slope))
+        elapsed, states = fold_positive(retake, start, shares)
+        y, slope = jax.tree.map(
+            lambda own, both: jnp.append(own, both[len(own) :]), states, (chosen.y, chosen.slope)
+        )
+        elapsed = chosen.elapsed + (elapsed - stop_gradient(elapsed))
+        return chosen._replace(y=y, slope=slope, elapsed=elapsed)
 
     def _begin(self, progress: _Progress) -> _Progress:
         elapsed = jnp.zeros_like(progress.elapsed)
@@ -135,17 +174,16 @@ class _Segment(NamedTuple):
         return jnp.where(self._unfinished(progress), left / count, 0), count == 1
 
     def _try(self, progress: _Progress, h: Array) -> Trial:
-        solver, peak = self.method.solver, self._own(progress.peak)
+        take = partial(self._take, self._own(progress.peak))
+        return self.dynamics.apply(take, (progress.elapsed, h), (progress.y, progress.slope))
 
-        def step(dynamics: Dynamics, times: tuple[Array, Array], states: Any) -> Trial:
-            (t, h), (y, slope) = times, states
-            if is_explicit(solver):
-                return explicit_step(solver.tableau, dynamics.field, t, h, y, slope)
-            reach = stop_gradient(jnp.abs(y) + h * jnp.abs(dynamics.field(t, y)))
-            scale = self._replace(probed=False)._allowance(reach, jnp.maximum(peak, reach))
-            return implicit_step(solver, dynamics.field, dynamics.jacobian, t, h, y, scale)
-
-        return self.dynamics.apply(step, (progress.elapsed, h), (progress.y, progress.slope))
+    def _take(self, peak: State, dynamics: Dynamics, times: Any, states: Any) -> Trial:
+        solver, (t, h), (y, slope) = self.method.solver, times, states
+        if is_explicit(solver):
+            return explicit_step(solver.tableau, dynamics.field, t, h, y, slope)
+        reach = stop_gradient(jnp.abs(y) + h * jnp.abs(dynamics.field(t, y)))
+        scale = self._replace(probed=False)._allowance(reach, jnp.maximum(peak, reach))
+        return implicit_step(solver, dynamics.field, dynamics.jacobian, t, h, y, scale)
 
     def _allowance(self, size: State, peak: State) -> State:
         tol = self.tolerances
@@ -158,22 +196,13 @@ class _Segment(NamedTuple):
         """A state without the probe's half."""
         return state[: len(state) // 2] if self.probed else state
 
-    def _step(self, progress: _Progress) -> _Progress:
+    def _step(self, progress: _Progress) -> tuple[_Progress, Array]:
+        """Also gives the share of the way to the stop that it went: zero for a rejected step."""
         h, last = self._plan(progress)
         trial = self._try(progress, h)
         accepted, judged = self._judge(*stop_gradient((progress, trial, h)), last)
-        return self._advance(progress, judged, accepted, trial, h, last)
-
-    def _reversible_step(self, progress: _Progress) -> _Progress:
-        # A rejected step may hold NaN, which would reach the gradients. So steps are tried
-        # outside differentiation, and a rejected one is then taken with length zero.
-        h, last = self._plan(progress)
-        frozen, frozen_h = stop_gradient((progress, h))
-        accepted, judged = self._judge(
-            frozen, stop_gradient(self._try(frozen, frozen_h)), frozen_h, last
-        )
-        trial = self._try(progress, jnp.where(accepted, h, 0))
-        return self._advance(progress, judged, accepted, trial, h, last)
+        share = jnp.where(accepted, h / (self.length - progress.elapsed), 0)
+        return self._advance(progress, judged, accepted, trial, h, last), share
 
     def _advance(
         self, old: _Progress, new: _Progress, accepted: Array, trial: Trial, h: Array, last: Array
@@ -214,6 +243,9 @@ class _Segment(NamedTuple):
             stiff_steps = jnp.where(accepted, jnp.maximum(stiff_steps + change, 0), stiff_steps)
             far = stop_gradient(self.time_left) - progress.elapsed > STIFF_STEPS_LEFT * h
             failures[Status.STIFF] = (stiff_steps >= STIFF_COUNT) & far
+        elif isinstance(self.method.solver, Rodas5P) and h.dtype == jnp.float32:
+            stiff_steps = jnp.where(going_on, stiff_steps + 1, 0)
+            failures[Status.STALLED] |= stiff_steps > _MOST_STIFF_STEPS_IN_FLOAT32
         status = progress.status
         for failure, happened in failures.items():
             status = jnp.where(going_on & happened, jnp.int32(failure), status)

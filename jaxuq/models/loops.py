@@ -35,17 +35,30 @@ def run_while(unfinished: Callable[[T], Array], body: Callable[[T], T], state: T
 def run_reversibly(
     unfinished: Callable[[T], Array], body: Callable[[T], T], state: T, most: int
 ) -> T:
-    """Like `run_while` for `most` rounds at most, but differentiable in both modes.
+    """Like `run_while` for about `most` rounds at most, but differentiable in both modes.
 
-    Three nested scans skip what is left once the batch has finished, and keep only their own
-    states for the reverse pass. So memory and idle time grow as the cube root of `most`.
+    Two nested scans skip what is left once the batch has finished, and keep only their own states
+    for the reverse pass. So memory and idle time grow as the square root of `most`.
     """
-    length = math.ceil(most ** (1 / 3))
+
+    def if_unfinished(inner: Callable[[T], T]) -> Callable[[T], T]:
+        def maybe(state: T) -> T:
+            return jax.lax.cond(any_in_batch(unfinished(state)), inner, lambda s: s, state)
+
+        return jax.checkpoint(maybe)
 
     def repeat(inner: Callable[[T], T]) -> Callable[[T], T]:
-        def unless_finished(state: T, _: None) -> tuple[T, None]:
-            return jax.lax.cond(any_in_batch(unfinished(state)), inner, lambda s: s, state), None
+        step, length = if_unfinished(inner), math.ceil(math.sqrt(most))
+        return lambda state: jax.lax.scan(lambda s, _: (step(s), None), state, length=length)[0]
 
-        return lambda state: jax.lax.scan(jax.checkpoint(unless_finished), state, length=length)[0]
+    return if_unfinished(repeat(repeat(body)))(state)
 
-    return repeat(repeat(repeat(body)))(state)
+
+def fold_positive(body: Callable[[T, Array], T], state: T, values: Array) -> T:
+    """Apply `body` with each value that is positive anywhere in the batch, with checkpoints."""
+
+    @jax.checkpoint
+    def maybe(state: T, value: Array) -> tuple[T, None]:
+        return jax.lax.cond(any_in_batch(value > 0), body, lambda s, _: s, state, value), None
+
+    return jax.checkpoint(lambda state: jax.lax.scan(maybe, state, values)[0])(state)

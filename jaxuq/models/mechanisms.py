@@ -69,8 +69,9 @@ def _load(mechanism: Any) -> Any:
 def _collider(reaction: Any) -> str | None:
     """The one named species that a three-body reaction needs, as in "H + O2 + N2 <=> HO2 + N2"."""
     body = reaction.third_body
-    named = body is not None and body.mass_action and body.default_efficiency == 0
-    return next(iter(body.efficiencies)) if named and [*body.efficiencies.values()] == [1] else None
+    if body is None or not body.mass_action or body.default_efficiency:
+        return None
+    return next(iter(body.efficiencies)) if [*body.efficiencies.values()] == [1] else None
 
 
 def _is_mass_action(reaction: Any, gas: Any) -> bool:

@@ -77,6 +77,12 @@ class Dynamics(NamedTuple):
             return jax.jacfwd(self.field, 1)(elapsed, y)
         return self.problem.jacobian(self.regime, self.clock(elapsed), y, self.problem.x)
 
+    def unprobed(self) -> "Dynamics":
+        """With only the state's half of the inflow, for use on that half."""
+        if self.inflow is None or not self.problem.varied:
+            return self
+        return self._replace(inflow=self.inflow[: len(self.inflow) // 2])
+
     def apply(self, function: Callable[..., Any], times: Any, states: Any) -> Any:
         """The states that `function(dynamics, times, states)` gives, for the probe as well."""
         if not self.problem.varied:
@@ -90,7 +96,7 @@ class Dynamics(NamedTuple):
             moved = Dynamics(self.problem.nudged(amount), self.clock, self.regime, inflow)
             return function(moved, frozen(times), states)
 
-        results = function(self._replace(inflow=own[0]), times, own[1])
+        results = function(self.unprobed(), times, own[1])
         return _beside(results, nudged, self.problem.x.dtype)
 
 

@@ -64,7 +64,7 @@ def implicit_step(
     solver = _standalone(solver, scale)
     term = diffrax.ODETerm(lambda elapsed, y, args: field(t + elapsed, y))
 
-    def step(start: Array, stop: Array, y: Array) -> tuple[Array, Array | None]:
+    def step(start: Array, stop: Array, y: Array) -> tuple[Array, Any]:
         memory = solver.init(term, start, stop, y, None)
         y, error, _, _, result = solver.step(term, start, stop, y, None, memory, False)
         return jnp.where(result == diffrax.RESULTS.successful, y, jnp.nan), error

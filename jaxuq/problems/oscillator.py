@@ -60,6 +60,6 @@ def table() -> list[Entry]:
 
     The published values come from 10⁴ random points, and carry their noise.
     """
-    lines = files(__package__).joinpath("oscillator_table.csv").read_text().splitlines()
+    lines = files("jaxuq.problems").joinpath("oscillator_table.csv").read_text().splitlines()
     rows = [[float(cell) for cell in row] for row in csv.reader(lines[1:])]
     return [Entry(p, bool(positive), *rest) for p, positive, *rest in rows]

@@ -58,7 +58,7 @@ def model(ts: Any = TIMES, **options: Any) -> ODEModel:
 def prior() -> LogBox:
     """Each rate constant log-uniform within a factor of 100 of its nominal value."""
     nominal = network()
-    return LogBox(nominal.rates / 100, nominal.rates * 100, names=nominal.equations)
+    return LogBox(nominal.rates / 100, nominal.rates * 100, names=nominal.equations)  # pyright: ignore[reportCallIssue]
 
 
 def population(key: PRNGKeyArray, n: int = 100) -> Float[Array, "n 98"]:
