@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow lint docs notebooks bench
 
 demo: .venv/.base
 	$(BIN)/python -m jaxuq
@@ -16,6 +16,13 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python jaxuq
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict --quiet
+
+# With CI set, the notebooks run at a reduced size. Add FLAGS=--inplace to keep their outputs.
+notebooks: .venv/.dev
+	ls notebooks/*.ipynb | PATH="$(CURDIR)/$(BIN):$$PATH" xargs -n 1 -P 2 jupyter execute $(FLAGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks

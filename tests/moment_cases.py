@@ -36,7 +36,7 @@ def primal(ensemble, cost=lambda means: 0, constraints=lambda means: [], entropy
     problem = cp.Problem(
         cp.Minimize(roughness + cost(means)), [mass @ density == 1, *constraints(means)]
     )
-    problem.solve(cp.CLARABEL, tol_gap_abs=1e-11, tol_gap_rel=1e-11, tol_feas=1e-11)
+    problem.solve(cp.CLARABEL, tol_gap_abs=1e-13, tol_gap_rel=1e-13, tol_feas=1e-13)
     return mass * density.value, problem.value
 
 

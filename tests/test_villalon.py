@@ -40,3 +40,19 @@ def test_each_scenario_of_the_flow_network(domain, key):
         fit = uq.fit_moments(ensemble, y, lam=flow.LAM)
         weights, _ = primal(ensemble, lambda v, y=y: cp.sum_squares(v - y) / (2 * flow.LAM))
         assert distance(fit, weights) < 1e-6
+
+
+def test_cubature_sobol_monte_carlo_and_sgd_agree(key):
+    model, prior = oscillator.model(), uq.Ball(2)
+    y, entry = model(oscillator.TRUTH), oscillator.table()[18]
+    assert entry[:4] == (2, False, 1, 0.01)
+    sobol = uq.push_forward(model, prior, 2**14, key=key)
+    random = uq.push_forward(model, prior, 2**14, key=key, method="monte_carlo")
+    for fit, tolerance in [
+        (uq.fit_moments(uq.cubature(model, prior, 128), y, lam=0.01), 1e-3),
+        (uq.fit_moments(sobol, y, lam=0.01), 1e-3),
+        (uq.fit_stochastic(model, prior, y, lam=0.01, key=key, steps=20), 1e-3),
+        (uq.fit_moments(random, y, lam=0.01), 2e-2),
+    ]:
+        bias = np.linalg.norm(fit.mean() - oscillator.TRUTH)
+        assert bias == pytest.approx(entry.bias_converged, abs=tolerance)

@@ -9,6 +9,7 @@ from jaxuq.moments.choose import Discrepancy, Rule
 from jaxuq.moments.kernel import Outcome
 from jaxuq.moments.problem import Terms
 from jaxuq.moments.solve import Status
+from jaxuq.summary import Summary
 
 _MOST_NAMED = 5
 _MOST_ROWS = 40
@@ -94,5 +95,7 @@ def describe(fit: Distribution, terms: Terms, rule: Rule | None, outcome: Outcom
         f"effective sample size {float(fit.ess):,.0f} of {len(outcome.weights):,}"
     )
     inputs, notes = describe_inputs(fit.ensemble, outcome.weights)
+    if isinstance(target.statistics, Summary):
+        notes += target.statistics.notes
     tables = (inputs, Table((first, "measured", "fitted", last), rows))
     return Report(headline, tables, (*doubts(fit.ensemble, terms, rule, outcome), *notes))

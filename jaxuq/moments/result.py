@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxuq._checks import is_traced
 from jaxuq._jax import matmul
 from jaxuq._report import Report
 from jaxuq.distribution import Distribution
@@ -146,9 +145,3 @@ class MomentFit(Distribution):
 
     def _report(self) -> Report:
         return describe(self, self.terms, self.rule, self.outcome)
-
-    def __str__(self) -> str:
-        return repr(self) if is_traced(self) or self.weights.ndim > 1 else self._report().text()
-
-    def _repr_html_(self) -> str | None:
-        return None if self.weights.ndim > 1 else self._report().html()

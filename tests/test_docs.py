@@ -1,0 +1,44 @@
+"""The manual's code runs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    namespace = {"__name__": "__main__"}
+    for index, block in enumerate(blocks(page)):
+        exec(compile(block, f"{page.name}, block {index + 1}", "exec"), namespace)
+    assert "uq" in namespace
+
+
+def test_importing_loads_nothing_heavy_and_sets_nothing():
+    program = (
+        "import sys, jax, jaxuq; "
+        "heavy = 'matplotlib pandas cantera numba tqdm scipy.stats'.split(); "
+        "print([name for name in heavy if name in sys.modules], jax.config.jax_enable_x64)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] False\n"
+
+
+def test_the_demo_prints_a_summary_and_draws(tmp_path, monkeypatch, capsys):
+    from jaxuq.__main__ import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["jaxuq"])
+    main()
+    assert "20 averages: converged" in capsys.readouterr().out
+    assert (tmp_path / "jaxuq_demo.png").read_bytes().startswith(b"\x89PNG")
