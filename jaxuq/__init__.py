@@ -4,6 +4,7 @@ from jaxuq.data import *
 from jaxuq.design import *
 from jaxuq.distribution import Distribution as Distribution
 from jaxuq.ensemble import *
+from jaxuq.files import *
 from jaxuq.inversion import *
 from jaxuq.metrics import *
 from jaxuq.models import *

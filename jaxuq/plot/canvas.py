@@ -64,6 +64,8 @@ def tick_logarithm(axis: Axis, lower: float, upper: float) -> None:
     if decades > 3:
         return
     steps = (1.0, 3.0) if decades > 1.5 else (1.0, 2.0, 5.0)
+    if decades > 2.5 or (decades > 1.95 and not 2e-3 < lower < upper < 1e4):
+        steps = (1.0,)  # Many labels, or long ones, would collide too.
     axis.set_major_locator(LogLocator(subs=steps) if decades > 0.8 else MaxNLocator(4))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.6g}"))
     axis.set_minor_formatter(NullFormatter())

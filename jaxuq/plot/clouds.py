@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from matplotlib.axis import Axis
+from matplotlib.ticker import MaxNLocator
 
 from jaxuq._checks import require_eager
 from jaxuq.distribution import Distribution
 from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.files.stand_ins import UnsavedPrior
 from jaxuq.plot.canvas import literal, tick_logarithm
 
 _TAIL = 1e-3
@@ -37,9 +39,10 @@ class Cloud(NamedTuple):
         return np.quantile(self.rows[:, column], q, weights=self.weights, method="inverted_cdf")
 
     def thinned(self, count: int) -> np.ndarray:
-        """About `count` rows or fewer, as dense as the weights are."""
-        chances = self.weights * min(count, self.ess)
-        return self.rows[np.random.default_rng(0).random(len(chances)) < chances]
+        """About `count` rows or fewer, as dense as the weights are. A heavy row repeats."""
+        expected = self.weights * min(count, self.ess)
+        copies = expected + np.random.default_rng(0).random(len(expected))
+        return np.repeat(self.rows, copies.astype(int), axis=0)
 
 
 class Span(NamedTuple):
@@ -68,6 +71,8 @@ class Span(NamedTuple):
         axis.axes.set(**{f"{letter}lim": (self.lower, self.upper), f"{letter}label": label})
         if self.log:
             tick_logarithm(axis, self.lower, self.upper)
+        else:
+            axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
 
 
 def as_result(result: Any, function: str, name: str = "result") -> Distribution:
@@ -108,7 +113,7 @@ def is_single(inputs: Any) -> bool:
 def prior_cloud(ensemble: Ensemble) -> Cloud:
     """The nodes, unless refinement left too few of them away from the result."""
     nodes, prior = Cloud.of(ensemble.x, ensemble.weights), ensemble.prior
-    if prior is None or nodes.ess > 0.99 * len(nodes.weights):
+    if prior is None or isinstance(prior, UnsavedPrior) or nodes.ess > 0.99 * len(nodes.weights):
         return nodes
     if isinstance(prior, Distribution):
         return Cloud.of(prior.ensemble.x, prior.weights)

@@ -10,11 +10,11 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxuq._checks import as_scalar
 from jaxuq.distribution import Distribution
+from jaxuq.files.readouts import Readout, positions, readouts_of
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.target import Covariance, Target
 from jaxuq.plot.canvas import as_axes, literal, panels
 from jaxuq.plot.clouds import Cloud, as_result
-from jaxuq.plot.readouts import Readout, of_model, of_table, positions
 from jaxuq.summary import Summary
 
 _MOST_NAMED = 30
@@ -67,8 +67,9 @@ def predictions(fit: Distribution, *, level: Any = 0.9, ax: Any = None) -> Any:
         shown = {index: readout for index, readout in readouts.items() if readout.name in group}
         series = (_over_time if timed else _side_by_side)(one, shown, numbers)
         _add_prior_to_view(one, numbers.at(list(shown)))
-        if handles := series + (_key(numbers, level) if one is axes[0] else []):
-            one.legend(handles=handles, frameon=False, fontsize="small", ncols=1 + len(series) // 8)
+        if handles := series + (_key(numbers, level, timed) if one is axes[0] else []):
+            columns = 1 + len(handles) // 8
+            one.legend(handles=handles, edgecolor="none", fontsize="small", ncols=columns)
     return axes[0] if len(axes) == 1 else axes
 
 
@@ -107,9 +108,7 @@ def _readouts(fit: Distribution, target: Target | None, size: int) -> dict[int, 
         return plain
     if target is not None and target.of_inputs:
         return {index: Readout(name=name) for index, name in enumerate(fit.names)}
-    statistics = None if target is None else target.statistics
-    table = of_table(statistics if isinstance(statistics, Summary) else None)
-    return of_model(fit.ensemble) or table or plain
+    return readouts_of(fit) or plain
 
 
 def _over_time(ax: Axes, readouts: dict[int, Readout], numbers: _Numbers) -> list[Any]:
@@ -161,8 +160,7 @@ def _draw(ax: Axes, x: np.ndarray, at: _Numbers, colour: str, joined: bool) -> L
     style = {} if joined else apart
     (line,) = ax.plot(x, at.mean, color=colour, gid="fit", **style)
     # Added as an artist, so that a far-off prior does not set the limits.
-    style = {"linestyle": ":"} if joined else {"linestyle": "none", "marker": "x"}
-    ax.add_artist(Line2D(x, at.prior, color=colour, alpha=0.7, gid="prior", **style))
+    ax.add_artist(Line2D(x, at.prior, color=colour, alpha=0.7, gid="prior", **_prior_style(joined)))
     for bars, width, caps in ((at.data_sd, 0.8, 2.5), (at.data_error, 2.5, 0)):
         if (known := np.isfinite(bars)).any():
             centres = x[known], at.data[known]
@@ -170,6 +168,10 @@ def _draw(ax: Axes, x: np.ndarray, at: _Numbers, colour: str, joined: bool) -> L
     if np.isfinite(at.data).any():
         ax.plot(x, at.data, "o", color=colour, mec="black", mew=0.7, ms=4.5, gid="data")
     return line
+
+
+def _prior_style(joined: bool) -> dict[str, Any]:
+    return {"linestyle": ":"} if joined else {"linestyle": "none", "marker": "x"}
 
 
 def _add_prior_to_view(ax: Axes, at: _Numbers) -> None:
@@ -181,7 +183,7 @@ def _add_prior_to_view(ax: Axes, at: _Numbers) -> None:
     ax.autoscale_view()
 
 
-def _key(numbers: _Numbers, level: float) -> list[Any]:
+def _key(numbers: _Numbers, level: float, joined: bool) -> list[Any]:
     data = "data" + " ± s.e." * bool(np.isfinite(numbers.data_error).any())
     data += ", ± SD" * bool(np.isfinite(numbers.data_sd).any())
     entries = [
@@ -189,7 +191,7 @@ def _key(numbers: _Numbers, level: float) -> list[Any]:
         (numbers.mean, Line2D([], [], color="0.3", label="fitted mean")),
         (numbers.sd, Patch(color="0.3", alpha=_OUTER + _INNER, lw=0, label="fitted ± SD")),
         (numbers.low, Patch(color="0.3", alpha=_OUTER, lw=0, label=f"{100 * level:.4g}% of fit")),
-        (numbers.prior, Line2D([], [], color="0.3", ls=":", label="prior mean")),
+        (numbers.prior, Line2D([], [], color="0.3", label="prior mean", **_prior_style(joined))),
     ]
     return [handle for values, handle in entries if np.isfinite(values).any()]
 

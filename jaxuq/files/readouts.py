@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxuq.distribution import Distribution
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.models.ode import ODEModel
+from jaxuq.moments.result import MomentFit
 from jaxuq.summary import Summary
 
 
@@ -16,12 +18,19 @@ class Readout(NamedTuple):
     time: float | None = None
 
 
+def readouts_of(result: Distribution) -> dict[int, Readout]:
+    """The outputs that the model or the data can name, by position."""
+    target = result.terms.target if isinstance(result, MomentFit) else None
+    table = None if target is None or target.A is not None else target.statistics
+    return _of_model(result.ensemble) or _of_table(table) or {}
+
+
 def positions(summary: Summary) -> np.ndarray:
     """The output that each group of readings measured."""
     return np.asarray(summary.readout)[: summary.mean.size]
 
 
-def of_model(ensemble: Ensemble) -> dict[int, Readout] | None:
+def _of_model(ensemble: Ensemble) -> dict[int, Readout] | None:
     """Every output, if the model's times and names account for them."""
     arms = getattr(ensemble.model, "arms", None) or {None: ensemble.model}
     found = []
@@ -36,9 +45,9 @@ def of_model(ensemble: Ensemble) -> dict[int, Readout] | None:
     return dict(enumerate(found)) if len(found) == ensemble.u.shape[1] else None
 
 
-def of_table(summary: Summary | None) -> dict[int, Readout] | None:
+def _of_table(summary: Any) -> dict[int, Readout] | None:
     """The outputs that a table measured, which it can name without the model."""
-    if summary is None or summary.rows is None:
+    if not isinstance(summary, Summary) or summary.rows is None:
         return None
     pairs = zip(positions(summary).tolist(), summary.rows, strict=True)
     return {index: Readout(row.arm, row.name, row.time) for index, row in pairs}

@@ -1,0 +1,60 @@
+"""What a file holds in place of a user's code. Running one says what to pass to `load`."""
+
+from typing import Any, NoReturn
+
+import equinox as eqx
+from jaxtyping import Array, Float
+
+from jaxuq.moments.constraints import Constraint
+from jaxuq.moments.losses import Loss
+from jaxuq.priors.base import Prior
+
+
+class Unsaved(eqx.Module):
+    """`kind` names the class that was left out, and `argument` is how `load` takes it back."""
+
+    kind: str = eqx.field(static=True)
+    argument: str = eqx.field(static=True)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            f"This needs the {self.kind} that the result was made with. That holds code, which "
+            f"files do not store: pass `{self.argument}=` to `load`."
+        )
+
+
+class UnsavedPrior(Unsaved, Prior):
+    """It keeps what tables and plots need of a prior."""
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    lower: Float[Array, " d"]
+    upper: Float[Array, " d"]
+    log: tuple[bool, ...] = eqx.field(static=True)
+
+    @property
+    def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+        return self.lower, self.upper
+
+    @property
+    def log_scaled(self) -> tuple[bool, ...]:
+        return self.log
+
+    to_unit = from_unit = unit_log_prob = _log_prob = Unsaved._refuse
+
+
+class UnsavedLoss(Unsaved, Loss):
+    __call__ = prox = Unsaved._refuse
+
+
+class UnsavedConstraint(Unsaved, Constraint):
+    project = Unsaved._refuse
+
+
+class UnsavedModel(Unsaved):
+    """The model of an earlier result that serves as a prior."""
+
+    __call__ = Unsaved._refuse
+
+
+NOT_GIVEN = UnsavedModel("model", "model")
+"""Where an earlier result shares the model, and `load` was given none."""

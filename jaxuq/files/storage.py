@@ -1,0 +1,151 @@
+"""Save and load ensembles and results."""
+
+from functools import reduce
+from os import PathLike
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxuq._checks import require_eager
+from jaxuq._jax import Packed
+from jaxuq.distribution import Distribution
+from jaxuq.ensemble.ensemble import Ensemble, Model
+from jaxuq.ensemble.evaluate import evaluate
+from jaxuq.files import archive
+from jaxuq.files.decode import decode, replaced
+from jaxuq.files.encode import encode
+from jaxuq.files.stand_ins import NOT_GIVEN, Unsaved
+from jaxuq.moments.arguments import as_nodes
+from jaxuq.moments.constraints import Constraint
+from jaxuq.moments.losses import Loss
+from jaxuq.priors.base import Prior
+
+_PROBES = 8
+_SKIP = "If that is meant, pass `check=False`."
+
+
+def save(path: str | PathLike[str], result: Ensemble | Distribution) -> None:
+    """Write an ensemble, a fit or an inversion to one .npz file, atomically. Eager only.
+
+    Every array is stored exactly, with the built-in priors, losses and constraints. Code is not:
+    the model, and any part that holds a function or is of your own class. Give those to `load`.
+    """
+    path = archive.as_path(path)
+    if not isinstance(result, Ensemble | Distribution):
+        raise TypeError(
+            f"`result` must be an Ensemble, a fit or an inversion, not a {type(result).__name__}."
+        )
+    require_eager("save", result)
+    archive.write(path, *encode(result))
+
+
+def load(
+    path: str | PathLike[str],
+    model: Model | None = None,
+    *,
+    prior: Prior | None = None,
+    observed: Prior | None = None,
+    loss: Loss | None = None,
+    constraint: Constraint | None = None,
+    check: bool = True,
+) -> Any:
+    """Read what `save` wrote. Nothing in the file is imported, unpickled or run. Eager only.
+
+    Statistics, `print` and `resample` need only the file. Whatever needs a part that was not
+    stored raises an error that names the argument to pass here.
+
+    Args:
+        model: The model that gave the outputs.
+        prior, observed, loss, constraint: The parts that held a function or were of your own class.
+        check: Whether to refuse a model that does not give the saved outputs at a few nodes, and
+            any other part whose class, names or bounds are not those of the one saved.
+    """
+    path = archive.as_path(path)
+    require_eager("load")
+    if model is not None and not callable(model):
+        raise TypeError(f"`model` must be a function of x, but is {model!r}.")
+    description, arrays = archive.read(path)
+    wide = any(array.dtype.name == "float64" for array in arrays.values())
+    if wide and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise ValueError(
+            f"{path} holds float64 numbers, which JAX would round to float32. Turn on x64 first: "
+            '`jax.config.update("jax_enable_x64", True)`.'
+        )
+    try:
+        result = decode(description, arrays, NOT_GIVEN if model is None else model)
+        if not isinstance(getattr(result, "ensemble", result), Ensemble):
+            raise ValueError("it holds no ensemble")
+    except (KeyError, ValueError, RecursionError) as error:
+        raise archive.damaged(path, error) from error
+    within = () if isinstance(result, Ensemble) else ("ensemble",)
+    for place, kind, part in (
+        ((*within, "prior"), Prior, prior),
+        (("observed",), Prior, observed),
+        (("terms", "loss"), Loss, loss),
+        (("terms", "constraint"), Constraint, constraint),
+    ):
+        if part is not None:
+            _check_part(result, place, kind, part, check)
+            result = replaced(result, place, part)
+    ensemble = getattr(result, "ensemble", result)
+    if model is not None and check and _can_run(model):
+        _check_model(ensemble, result.weights, model)
+    if model is not None or isinstance(ensemble.model, Unsaved):
+        result = replaced(result, (*within, "_model"), Packed(model))
+    return result
+
+
+def _check_part(result: Any, place: tuple[str, ...], kind: type, part: Any, same: bool) -> None:
+    name, saved = place[-1], reduce(lambda owner, field: getattr(owner, field, None), place, result)
+    if not isinstance(part, kind):
+        raise TypeError(f"`{name}` must be a {kind.__name__}, but is a {type(part).__name__}.")
+    if saved is None:
+        raise ValueError(f"`{name}` was given, but the saved {type(result).__name__} had none.")
+    if isinstance(part, Prior) and part.dim != saved.dim:
+        raise ValueError(f"`{name}` has {part.dim} inputs, but the one saved had {saved.dim}.")
+    if not same:
+        return
+    was = saved.kind if isinstance(saved, Unsaved) else type(saved).__name__
+    if type(part).__name__ != was:
+        raise ValueError(f"`{name}` is a {type(part).__name__}, but a {was} was saved. {_SKIP}")
+    if isinstance(part, Prior) and part.names != saved.names:
+        raise ValueError(f"`{name}` names {part.names}, but {saved.names} were saved. {_SKIP}")
+    if isinstance(part, Prior):
+        new, old = np.array(part.bounds), np.array(saved.bounds)
+        # Some priors estimate their bounds from draws.
+        slack = 0.02 * np.nan_to_num(old[1] - old[0], posinf=0)
+        if not np.isclose(new, old, rtol=1e-5, atol=slack).all():
+            raise ValueError(
+                f"`{name}` has the bounds {new.tolist()}, but {old.tolist()} were saved. {_SKIP}"
+            )
+
+
+def _can_run(model: Any) -> bool:
+    """False for the bare labels of an outside simulator's outputs."""
+    parts = getattr(model, "arms", {None: model}).values()
+    return all(getattr(part, "function", part) is not None for part in parts)
+
+
+def _check_model(ensemble: Ensemble, weights: Any, model: Model) -> None:
+    """Another model would give a wrong density without a sign, so try it where the weight is."""
+    x, u = (np.reshape(rows, (-1, rows.shape[-1])) for rows in (ensemble.x, ensemble.u))
+    total = np.cumsum(np.nan_to_num(np.ravel(weights)), dtype=float)
+    nodes = np.searchsorted(total, total[-1] * (np.arange(_PROBES) + 0.5) / _PROBES)
+    try:
+        found, ok = map(np.asarray, evaluate(model, jax.device_put(np.asarray(x)[nodes])))
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(f"`model` cannot run on the {x.shape[1]} saved inputs: {error}") from error
+    saved = np.asarray(u)[nodes]
+    if found.shape != saved.shape:
+        raise ValueError(f"`model` has {found.shape[1]} outputs, but {u.shape[1]} were saved.")
+    # Solvers and devices differ by their tolerances, also on an output that is all but zero.
+    error = max(100 * float(as_nodes(ensemble).model_error), 1e-4)
+    allowed = 0.01 * saved.std(0) + error * (np.abs(saved) + 1e-3 * np.abs(saved).max())
+    found = np.where(ok[:, None], found, np.nan)
+    for row, column in np.argwhere(~(np.abs(found - saved) <= allowed))[:1]:
+        raise ValueError(
+            f"`model` is not the one saved: at node {nodes[row]} its output {column} is "
+            f"{found[row, column]:.6g}, but the file has {saved[row, column]:.6g}. To run the "
+            f"population through another model, use `predict`. {_SKIP}"
+        )
