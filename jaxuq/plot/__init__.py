@@ -1,6 +1,8 @@
 """Pictures of results. Each takes Matplotlib axes as `ax`, or makes them, and returns them."""
 
 from jaxuq.plot.inputs import marginals, pairs
+from jaxuq.plot.maps import skewness, voronoi
 from jaxuq.plot.outputs import predictions
+from jaxuq.plot.paths import convergence, lam_path
 
-__all__ = ["marginals", "pairs", "predictions"]
+__all__ = ["convergence", "lam_path", "marginals", "pairs", "predictions", "skewness", "voronoi"]
