@@ -151,6 +151,7 @@ def test_a_failed_call_says_why_and_is_nan_under_jit():
     [
         ({"field": 3}, "`field` must be a function"),
         ({"field": lambda t, y, x: y[:1]}, r"`field` gives shape \(1,\)"),
+        ({"field": lambda t, y, x: y if t > 1 else -y}, "`field` must be a JAX function"),
         ({"y0": [1, np.nan]}, "`y0` must be finite"),
         ({"ts": []}, "`ts` is empty"),
         ({"t0": 2}, "`ts` must not be earlier"),

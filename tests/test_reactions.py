@@ -32,6 +32,11 @@ def test_the_field_is_mass_action_with_sources_sinks_and_any_order():
         np.testing.assert_allclose(ours, autodiff, rtol=1e-13, equal_nan=False)
 
 
+def test_pairs_of_rates_may_be_traced():
+    rates = jax.jit(lambda k: network_of(["A <=> B", "B -> C"], [(k, 2 * k), 5]).rates)(1.0)
+    assert rates.tolist() == [1, 2, 5]
+
+
 def test_names_may_hold_charges_and_brackets():
     network = network_of(["H+ + OH- <-> H2O", "Ca++ + CH2(S) → E:S", "H+ + OH- -> H2O"], [1] * 4)
     assert network.species == ("H+", "OH-", "H2O", "Ca++", "CH2(S)", "E:S")

@@ -7,10 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxuq._jax import matmul
 from jaxuq.models.equations import Reaction
 
 # A whole order up to this is a repeated factor, which is exact and fine for a negative state.
 _MOST_REPEATS = 4
+# Up to this many entries, a dense product is faster than a scatter.
+_MOST_DENSE_ENTRIES = 2**14
 
 
 class MassAction:
@@ -113,6 +116,10 @@ class _SparseSum:
         )
 
     def __call__(self, values: Array) -> Array:
+        if self._size * values.size <= _MOST_DENSE_ENTRIES:
+            matrix = np.zeros((self._size, values.size), values.dtype)
+            np.add.at(matrix, (self._rows, self._columns), self._weights)
+            return matmul(matrix, values)
         terms = self._weights.astype(values.dtype) * _take(values, self._columns)
         total = jnp.zeros(self._size, values.dtype).at[self._rows]
         return total.add(terms, mode="promise_in_bounds", indices_are_sorted=True)

@@ -7,6 +7,7 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.errors import ConcretizationTypeError, TracerArrayConversionError
 from jaxtyping import Array, Float, Int
 
 from jaxuq._checks import as_count, as_scalar, as_vector, is_traced, require
@@ -183,7 +184,13 @@ def _solve_one(model: Packed[ODEModel], x: Array) -> tuple[Array, Array]:
 
 def _checked(field: VectorField, shape: tuple[int, ...]) -> VectorField:
     def call(t: Array, y: Array, x: Array) -> Array:
-        value = jnp.asarray(field(t, y, x))
+        try:
+            value = jnp.asarray(field(t, y, x))
+        except (TracerArrayConversionError, ConcretizationTypeError) as error:
+            raise TypeError(
+                "`field` must be a JAX function: use `jax.numpy` in place of `numpy` and `math`, "
+                "and `jnp.where` in place of `if`."
+            ) from error
         if jnp.iscomplexobj(value):
             raise TypeError("`field` must be real: make real and imaginary parts separate states.")
         if value.shape != shape and not value.size == y.size == 1:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxuq._checks import as_scalar, as_vector, require
+from jaxuq._checks import as_scalar, as_vector, is_traced, require
 from jaxuq.models.equations import Reaction, parse
 from jaxuq.models.mass_action import MassAction
 from jaxuq.models.mechanisms import freeze
@@ -122,9 +122,15 @@ class _Columns(eqx.Module):
         return ys[:, np.array(self.positions)]
 
 
+def _is_group(rate: Any) -> bool:
+    return isinstance(rate, list | tuple) or np.ndim(rate) > 0
+
+
 def _as_rates(rates: Any, equations: list[str], counts: list[int]) -> Float[Array, " reactions"]:
-    if isinstance(rates, list | tuple) and any(np.ndim(r) for r in rates) or np.ndim(rates) == 2:
-        groups = [as_vector(group, "rates") for group in list(np.asarray(rates, object))]
+    if getattr(rates, "ndim", None) == 2 or getattr(rates, "dtype", None) == np.dtype(object):
+        rates = list(rates if is_traced(rates) else np.asarray(rates))
+    if isinstance(rates, list | tuple) and any(map(_is_group, rates)):
+        groups = [as_vector(group, "rates") for group in rates]
         for equation, count, group in zip(equations, counts, groups, strict=False):
             if group.size != count:
                 raise ValueError(
