@@ -1,13 +1,14 @@
 """Exact nearest neighbours, by the method that suits the device."""
 
 import itertools
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 Sites = Float[Array, "n d"]
 Queries = Float[Array, "m d"]
@@ -18,32 +19,61 @@ _GRID_FROM = 20_000
 
 
 @partial(jax.jit, static_argnames="k")
-def nearest(sites: Sites, queries: Queries, k: int = 1) -> Int[Array, "m k"]:
-    """The positions of the `k` sites nearest to each query, nearest first. All must be finite."""
+def nearest(
+    sites: Sites, queries: Queries, k: int = 1, alike: Bool[Array, " n"] | None = None
+) -> Int[Array, "m k"]:
+    """The positions of the `k` sites nearest to each query, nearest first. All must be finite.
+
+    With k = 1, the sites marked `alike` may stand in for one another, which saves searching.
+    """
     sites, queries = jax.lax.stop_gradient((sites, queries.astype(sites.dtype)))
     use_grid = k == 1 and sites.shape[1] <= 3 and len(sites) >= _GRID_FROM
+    alike = jnp.zeros(len(sites), bool) if alike is None or k > 1 else alike
     return jax.lax.platform_dependent(
         sites,
         queries,
-        cpu=partial(by_tree, k=k),
+        cpu=partial(by_tree, k=k, alike=alike),
         default=by_grid if use_grid else partial(by_brute_force, k=k),
     )
 
 
-def by_tree(sites: Sites, queries: Queries, k: int) -> Int[Array, "m k"]:
+def by_tree(sites: Sites, queries: Queries, k: int, alike: Array) -> Int[Array, "m k"]:
     """SciPy's k-d tree, on the host."""
     shape = jax.ShapeDtypeStruct((len(queries), k), jnp.int32)
     search = partial(_search_batches, k=k)
-    return jax.pure_callback(search, shape, sites, queries, vmap_method="expand_dims")
+    return jax.pure_callback(search, shape, sites, queries, alike, vmap_method="expand_dims")
 
 
-def _search_batches(sites: Any, queries: Any, k: int) -> np.ndarray:
-    sites, queries = np.asarray(sites), np.asarray(queries)
-    if np.prod(sites.shape[:-2]) == 1:
-        dim = sites.shape[-1]
-        found = _search(sites.reshape(-1, dim), queries.reshape(-1, dim), k)
+def _search_batches(sites: Any, queries: Any, alike: Any, k: int) -> np.ndarray:
+    sites, queries, alike = map(np.asarray, (sites, queries, alike))
+    search, (n, dim) = partial(_search_unsettled, k=k), sites.shape[-2:]
+    if sites.size == n * dim and alike.size == n:
+        found = search(sites.reshape(n, dim), queries.reshape(-1, dim), alike.ravel())
         return found.reshape(*queries.shape[:-1], k)
-    return np.vectorize(partial(_search, k=k), signature="(n,d),(m,d)->(m,k)")(sites, queries)
+    return np.vectorize(search, signature="(n,d),(m,d),(n)->(m,k)")(sites, queries, alike)
+
+
+def _search_unsettled(
+    sites: np.ndarray, queries: np.ndarray, alike: np.ndarray, k: int
+) -> np.ndarray:
+    """Use a grid to settle the queries that have only alike sites around them."""
+    from scipy.ndimage import maximum_filter
+
+    dim = sites.shape[1]
+    if dim > 3 or alike.mean() < 0.5 or 4 * len(queries) < len(sites):
+        return _search(sites, queries, k)
+    side = max(1, int((len(sites) / _SITES_PER_CELL) ** (1 / dim)))
+    span = min(sites.min(), queries.min()), max(sites.max(), queries.max())
+    site_cells, query_cells = (_cells(rows.T, side, [span] * dim) for rows in (sites, queries))
+    resident, special = np.full(side**dim, -1, np.int32), np.zeros(side**dim, bool)
+    resident.put(site_cells, np.arange(len(sites)))
+    special.put(site_cells[~alike], True)
+    # A site in the query's own cell is under two cells' widths away, so the nearest one is too.
+    resident[maximum_filter(special.reshape((side,) * dim), 5).ravel()] = -1
+    found = resident.take(query_cells)[:, None]
+    if (unsettled := np.flatnonzero(found < 0)).size:
+        found[unsettled] = _search(sites, queries.take(unsettled, 0), 1)
+    return found
 
 
 def _search(sites: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
@@ -63,18 +93,23 @@ def _spatial_order(rows: np.ndarray) -> np.ndarray:
     """An order that runs through a coarse grid on the first three coordinates."""
     columns = rows.T[:3]
     side = max(1, int((len(rows) / 8) ** (1 / len(columns))))
-    keys = np.zeros(len(rows), np.int64)
-    for column in columns:
-        probe = column[:: max(1, len(rows) // 1024)]
-        lower, width = probe.min(), np.ptp(probe) or 1
-        with np.errstate(all="ignore"):
-            keys *= side
-            keys += ((column - lower) * (side / width)).clip(0, side - 1).astype(np.int64)
+    probes = columns[:, :: max(1, len(rows) // 1024)]
+    keys = _cells(columns, side, zip(probes.min(1), probes.max(1), strict=True))
     # Sorting keys that carry their positions is several times faster than `argsort`.
     keys <<= 32
     keys |= np.arange(len(rows))
     keys.sort()
     return keys & 0xFFFFFFFF
+
+
+def _cells(columns: np.ndarray, side: int, spans: Iterable[tuple[Any, Any]]) -> np.ndarray:
+    cells = np.zeros(columns.shape[1], np.int64)
+    for column, (lower, upper) in zip(columns, spans, strict=True):
+        with np.errstate(all="ignore"):
+            scaled = (column - lower) * (side / ((upper - lower) or 1))
+            cells *= side
+            cells += scaled.clip(0, side - 1, out=scaled).astype(np.int32)
+    return cells
 
 
 def by_brute_force(sites: Sites, queries: Queries, k: int) -> Int[Array, "m k"]:

@@ -55,8 +55,8 @@ def test_marginals_are_densities(tilted):
 def test_pdf_and_draws_follow_the_density(tilted, key):
     x = np.array([[1.5, 10], [2.5, 10], [0.5, 0.5]])
     np.testing.assert_allclose(tilted.pdf(x), [BETA.pdf(1.5) / (10 * np.log(100)), 0, 0])
-    fresh, nodes = tilted.sample(key, 4000), tilted.resample(key, 4000)
-    assert len(np.unique(fresh[:, 0])) == 4000
+    fresh, nodes = tilted.sample(key, 30_000), tilted.resample(key, 30_000)
+    assert len(np.unique(fresh, axis=0)) == 30_000
     for draws in (fresh, nodes):
         assert stats.kstest(draws[:, 0], BETA.cdf).pvalue > 0.01
         assert stats.kstest(draws[:, 1], stats.loguniform(1, 100).cdf).pvalue > 0.01

@@ -19,6 +19,17 @@ def test_every_method_is_exact(dim, monkeypatch):
     np.testing.assert_array_equal(jax.jit(_neighbours.by_grid)(sites, queries), expected[:, :1])
 
 
+@pytest.mark.parametrize("dim", [2, 3])
+def test_only_alike_sites_stand_in_for_one_another(dim):
+    rng = np.random.default_rng(dim)
+    sites, queries = rng.random((3000, dim)) ** 1.5, rng.random((3000, dim))
+    alike = (sites[:, 0] > 0.2) & (rng.random(3000) > 0.002)
+    found = np.asarray(_neighbours.nearest(sites, queries, alike=alike))[:, 0]
+    expected = cdist(queries, sites).argmin(1)
+    assert (found != expected).any()
+    assert ((found == expected) | (alike[found] & alike[expected])).all()
+
+
 @pytest.mark.parametrize("axes", [(0, 0), (None, 0), (0, None)])
 def test_under_vmap(axes):
     rng = np.random.default_rng(0)

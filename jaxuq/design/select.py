@@ -40,7 +40,7 @@ class _Criterion(NamedTuple):
 
     @property
     def wanted(self) -> tuple[int, ...]:
-        return {0: (0,), 1: (1,)}.get(self.mix, (0, 1))  # pyright: ignore[reportCallIssue, reportArgumentType]
+        return (0,) if self.mix == 0 else (1,) if self.mix == 1 else (0, 1)
 
     def best(self, scores: np.ndarray, count: int) -> np.ndarray:
         """The positions of the best `count`, in order. The Pareto front comes first, and whole."""
@@ -100,7 +100,7 @@ def select_qois(
     criterion = _Criterion(_as_mix(by), bool(unit_rows), is_harmonic(average))
     weights = np.asarray(as_weights(weights, len(J), J.dtype))
     subsets = math.comb(J.shape[1], size)
-    exhaustive = _is_exhaustive(search, subsets, np.count_nonzero(weights)) or size <= 2
+    exhaustive = _is_exhaustive(search, subsets, int(np.count_nonzero(weights))) or size <= 2
     keep = (subsets if subsets <= _LISTED else 100) if keep is None else as_count(keep, "keep")
 
     def within(region: np.ndarray) -> Selection:
@@ -129,7 +129,7 @@ def _is_exhaustive(search: Any, subsets: int, n: int) -> bool:
     if search not in ("auto", "exhaustive", "greedy"):
         raise ValueError(f'`search` must be "auto", "exhaustive" or "greedy", but is {search!r}.')
     if search == "auto":
-        return subsets <= MAX_SUBSETS and subsets * int(n) <= _AUTO_WORK
+        return subsets <= MAX_SUBSETS and subsets * n <= _AUTO_WORK
     if search == "exhaustive" and subsets > MAX_SUBSETS:
         raise ValueError(
             f"An exhaustive `search` would list {subsets:,} subsets, and the limit is "

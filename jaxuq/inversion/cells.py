@@ -96,8 +96,11 @@ def _cell_ratio(
     prior: Prior, nodes: Rows, weights: Array, volumes: Array, x: Rows
 ) -> Float[Array, " n"]:
     sites, owners = sites_of(prior, nodes)
-    cells = nearest(sites, jnp.clip(jnp.nan_to_num(prior.to_unit(x)), 0, 1))[:, 0]
-    return divide(weights, volumes)[owners][cells]
+    unit, ratios = (
+        jnp.clip(jnp.nan_to_num(prior.to_unit(x)), 0, 1),
+        divide(weights, volumes)[owners],
+    )
+    return ratios[nearest(sites, unit, alike=ratios == 0)[:, 0]]
 
 
 @eqx.filter_jit

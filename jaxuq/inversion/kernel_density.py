@@ -26,7 +26,6 @@ class KernelDensity(Prior):
     factor: Float[Array, "d d"]
     mean: Float[Array, " d"]
     std: Float[Array, " d"]
-    names: tuple[str, ...] = eqx.field(static=True)
 
     @staticmethod
     def fit(
@@ -44,7 +43,11 @@ class KernelDensity(Prior):
             f"{name} have no density: one is constant or a linear function of the others, or "
             "they rest on too few rows. Leave such outputs out, or use `invert`."
         )
-        return KernelDensity(*require(regular, message, fields), default_names(rows.shape[1]))
+        return KernelDensity(*require(regular, message, fields))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return default_names(self.centres.shape[-1])
 
     @property
     def uniform_on_cube(self) -> bool:

@@ -46,7 +46,7 @@ def kernel_sum(centres: Rows, weights: Values, queries: Rows) -> Values:
     ):
         block = max(1, _PAIRS_PER_CALL // len(centres))
         return _in_blocks(partial(_directly, centres, weights), queries, block)
-    block = max(256, 2**19 // max(*sides, cells // sides[-1]))
+    block = max(256, 2**19 // max(*sides, math.prod(sides[:-1])))
     grid = jnp.zeros(sides, centres.dtype)
     for start in range(0, len(centres), block):
         part = (_block(array, start, block) for array in (centres, weights))

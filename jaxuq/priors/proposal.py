@@ -24,7 +24,7 @@ Ratio = Callable[[Rows, Bool[Array, " n"]], Float[Array, " n"]]
 
 MAX_TRIES_PER_DRAW = 100_000
 REPLICATES = 16
-_FITTED_NODES = 2**15
+_FITTED_NODES = 2**12
 _PRIOR_SHARES = (1.0, 0.5, 0.1)
 _WIDENINGS = (1.1, 1.4, 2.0)
 
@@ -217,11 +217,11 @@ def _accumulate(
 
 
 class _Pool(NamedTuple):
-    """The first `count` rows are accepted draws, with the largest bounds that they would pass."""
+    """The first `filled` rows are accepted draws, with the largest bounds that they would pass."""
 
     x: Rows
     priorities: Float[Array, " n"]
-    count: Array
+    filled: Array
     bound: Float[Array, ""]
     rounds: Array
 
@@ -245,7 +245,7 @@ def rejection_sample(
     empty = _Pool(jnp.zeros((n, proposal.prior.dim), dtype), jnp.zeros(n, dtype), zero, bound, zero)
     pool = drive(partial(_is_short, max_rounds=max_rounds), add_batch, empty)
     return require(
-        pool.count == n,
+        pool.filled == n,
         f"Each fresh draw would take over {MAX_TRIES_PER_DRAW:,} model runs, because the density "
         "is so concentrated. Use `resample` to draw from the nodes.",
         pool.x,
@@ -255,7 +255,7 @@ def rejection_sample(
 @jax.jit
 def _is_short(pool: _Pool, max_rounds: int) -> Array:
     return (
-        (pool.count < len(pool.x)) & (pool.bound < MAX_TRIES_PER_DRAW) & (pool.rounds < max_rounds)
+        (pool.filled < len(pool.x)) & (pool.bound < MAX_TRIES_PER_DRAW) & (pool.rounds < max_rounds)
     )
 
 

@@ -62,7 +62,7 @@ class Column(NamedTuple):
 
 def table() -> list[Column]:
     """The tables of Figures 3, 5 and 6 of Pilosov's report."""
-    lines = files(__package__).joinpath("skewed_maps.csv").read_text().splitlines()
+    lines = files("jaxuq.problems").joinpath("skewed_maps.csv").read_text().splitlines()
     return [
         Column(
             int(example),
