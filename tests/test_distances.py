@@ -56,7 +56,7 @@ def test_hellinger_bounds_total_variation(ensemble, key):
 def test_the_standard_error_matches_the_scatter(key):
     a, b = uq.Ball(2, 3), uq.Box([-3, -3], 3)
     for distance in (uq.hellinger, uq.total_variation):
-        keys = jax.random.split(key, 60)
+        keys = jax.random.split(key, 300)
         values, errors = np.array([distance(a, b, n=POINTS, key=k, error=True) for k in keys]).T
         assert errors.mean() == pytest.approx(values.std(), rel=0.25)
 
@@ -152,6 +152,8 @@ def test_limits_and_bad_arguments(ensemble, key):
         uq.discrepancy(np.arange(60_000).reshape(-1, 2), ensemble)
     with pytest.raises(ValueError, match="`b` has 1 inputs"):
         uq.hellinger(PRIOR, uq.Box(0, 1), key=key)
+    with pytest.raises(ValueError, match="order their inputs differently"):
+        uq.hellinger(PRIOR, uq.Box([0, 0], 1, names=["x1", "x0"]), key=key)
     with pytest.raises(TypeError, match="`a` must be a result or a prior"):
         uq.total_variation([1, 2], PRIOR, key=key)
     with pytest.raises(TypeError, match="`key`"):

@@ -35,8 +35,10 @@ def screen(
     """
     n, count, _ = J.shape
     rows, firsts = _tiles(starts, count)
-    calls = -(-len(firsts) // _TILES_PER_CALL)
-    per_call = min(_TILES_PER_CALL, 1 << (len(firsts) - 1).bit_length())
+    # Each call forms the Gram matrices afresh, so it must have at least as much other work.
+    per_call = max(_TILES_PER_CALL, count**2 // (2 * _PREFIXES * _CANDIDATES))
+    per_call = min(per_call, 1 << (len(firsts) - 1).bit_length())
+    calls = -(-len(firsts) // per_call)
     tiles = [
         np.resize(part, (calls, per_call, *part.shape[1:])).astype(np.int32)
         for part in (prefixes[np.minimum(rows, len(prefixes) - 1)], firsts)

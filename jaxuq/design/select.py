@@ -13,7 +13,7 @@ from jaxuq.design.measures import Average, as_weights, averages, is_harmonic
 from jaxuq.design.screen import screen
 
 MAX_SUBSETS = 10**7
-MAX_CANDIDATES = 4000
+MAX_CANDIDATES = 2000
 _LISTED = 1000
 _AUTO_WORK = 5 * 10**9
 _BEAM = 256

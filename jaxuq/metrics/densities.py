@@ -90,6 +90,9 @@ def _variation_terms(f: Array, g: Array) -> Array:
 def _compare(
     terms: Terms, a: Any, b: Any, n: Any, key: Any, points: Any, error: bool
 ) -> tuple[Scalar, Scalar | None]:
+    named = isinstance(a, Prior) and isinstance(b, Prior)
+    if named and a.names != b.names and set(a.names) == set(b.names):
+        raise ValueError(f"`a` and `b` order their inputs differently: {a.names} and {b.names}.")
     fixed = [measure.points for measure in (a, b) if isinstance(measure, Weighed)]
     fixed += [] if points is None else [points]
     if fixed:
