@@ -102,4 +102,7 @@ def _stand_in(value: Any, place: tuple[str, ...]) -> Any:
     if place[-1] in ("loss", "constraint"):
         return (UnsavedLoss if place[-1] == "loss" else UnsavedConstraint)(kind, argument)
     lower, upper = map(jax.numpy.asarray, value.bounds)
-    return UnsavedPrior(kind, argument, tuple(value.names), lower, upper, tuple(value.log_scaled))
+    names, log = tuple(value.names), tuple(value.log_scaled)
+    return UnsavedPrior(
+        kind=kind, argument=argument, names=names, lower=lower, upper=upper, log=log
+    )

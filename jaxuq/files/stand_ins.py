@@ -16,11 +16,12 @@ class Unsaved(eqx.Module):
     kind: str = eqx.field(static=True)
     argument: str = eqx.field(static=True)
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError(
-            f"This needs the {self.kind} that the result was made with. That holds code, which "
-            f"files do not store: pass `{self.argument}=` to `load`."
-        )
+
+def _refuse(self: Any, *_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        f"This needs the {self.kind} that the result was made with. That holds code, which files "
+        f"do not store: pass `{self.argument}=` to `load`."
+    )
 
 
 class UnsavedPrior(Unsaved, Prior):
@@ -39,21 +40,21 @@ class UnsavedPrior(Unsaved, Prior):
     def log_scaled(self) -> tuple[bool, ...]:
         return self.log
 
-    to_unit = from_unit = unit_log_prob = _log_prob = Unsaved._refuse
+    to_unit = from_unit = unit_log_prob = _log_prob = _refuse
 
 
 class UnsavedLoss(Unsaved, Loss):
-    __call__ = prox = Unsaved._refuse
+    __call__ = prox = _refuse
 
 
 class UnsavedConstraint(Unsaved, Constraint):
-    project = Unsaved._refuse
+    project = _refuse
 
 
 class UnsavedModel(Unsaved):
     """The model of an earlier result that serves as a prior."""
 
-    __call__ = Unsaved._refuse
+    __call__ = _refuse
 
 
 NOT_GIVEN = UnsavedModel("model", "model")

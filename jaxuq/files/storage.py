@@ -97,7 +97,8 @@ def load(
 
 
 def _check_part(result: Any, place: tuple[str, ...], kind: type, part: Any, same: bool) -> None:
-    name, saved = place[-1], reduce(lambda owner, field: getattr(owner, field, None), place, result)
+    name = place[-1]
+    saved: Any = reduce(lambda owner, field: getattr(owner, field, None), place, result)
     if not isinstance(part, kind):
         raise TypeError(f"`{name}` must be a {kind.__name__}, but is a {type(part).__name__}.")
     if saved is None:
@@ -106,7 +107,7 @@ def _check_part(result: Any, place: tuple[str, ...], kind: type, part: Any, same
         raise ValueError(f"`{name}` has {part.dim} inputs, but the one saved had {saved.dim}.")
     if not same:
         return
-    was = saved.kind if isinstance(saved, Unsaved) else type(saved).__name__
+    was = saved.kind if issubclass(type(saved), Unsaved) else type(saved).__name__
     if type(part).__name__ != was:
         raise ValueError(f"`{name}` is a {type(part).__name__}, but a {was} was saved. {_SKIP}")
     if isinstance(part, Prior) and part.names != saved.names:

@@ -87,7 +87,8 @@ def _numbers(fit: Distribution, target: Target | None, level: float) -> _Numbers
         statistics, measured = target.statistics, np.arange(size)
         if isinstance(statistics, Summary):
             measured = positions(statistics)
-            readings[:, measured], variance = statistics.assay.moments(readings[:, measured])
+            true: Any = readings[:, measured]
+            readings[:, measured], variance = statistics.assay.moments(true)
             noise[measured] = cloud.weights @ np.asarray(variance)
             sd = np.asarray(statistics.sd)
             spread[measured] = np.where(sd > 0, sd, np.nan)

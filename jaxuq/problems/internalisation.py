@@ -71,7 +71,7 @@ def measurements(**options: Any) -> Summary:
     Repeats differ by far more than their cell counts would allow, so their scatter sets the error
     bars. `options`, such as `variances=False`, go to `read_measurements`.
     """
-    with as_file(files(__package__).joinpath("internalisation.csv")) as path:
+    with as_file(files("jaxuq.problems").joinpath("internalisation.csv")) as path:
         return read_measurements(
             path, time="time_min", observable="signal", replicate="repeat", n="n_cells", **options
         )
