@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxuq as uq
-from jaxuq.ensemble import backends
+from jaxuq.ensemble import backends, devices
 from jaxuq.ensemble.evaluate import evaluate
 
 
@@ -135,6 +135,14 @@ def test_ctrl_c_stops_every_thread(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         uq.push_forward(EXPLODING.resolved(stiff=False), x, backend="diffrax")
     assert len(calls) < 50 and threading.active_count() <= threads
+
+
+def test_the_driver_for_accelerators_keeps_rows_as_jax_arrays(monkeypatch):
+    monkeypatch.setattr(devices, "local", lambda x: x)
+    x = np.append(np.linspace(-2, 0.5, 599), 1.5)
+    ensemble = uq.push_forward(EXPLODING, x)
+    assert ensemble.backend == "diffrax" and ensemble.ok.tolist() == [True] * 599 + [False]
+    np.testing.assert_allclose(ensemble.u[:-1], exact(x[:-1]), rtol=1e-5)
 
 
 def test_the_bar_shows_on_request_and_not_on_short_runs(capsys):
