@@ -14,7 +14,7 @@ import numpy as np
 from scipy.integrate import odeint
 
 import jaxuq as uq
-from benchmarks.harness import Row, measure
+from benchmarks.harness import Row, measure, skipped
 from benchmarks.ode_models import Case
 
 # Maps rows of inputs and a relative tolerance to readings.
@@ -87,11 +87,17 @@ def at_equal_error(
     started = time.perf_counter()
     error = reference.error(peer(reference.x, rtol))
     first_small = time.perf_counter() - started
+    if math.isnan(error):
+        rtol = 1e-3
+        if math.isnan(error := reference.error(peer(reference.x, rtol))):
+            return skipped(title, who, "every solve fails at rtol 1e-5 and at 1e-3")
     for _ in range(5):
-        if not (error < target or (error > 3 * target and rtol > tightest)):
+        if target <= error <= 3 * target or (error > target and rtol == tightest):
             break
-        rtol = float(np.clip(rtol * 1.7 * target / error, tightest, 1e-2))
-        error = reference.error(peer(reference.x, rtol))
+        tried = float(np.clip(rtol * 1.7 * target / error, tightest, 1e-2))
+        if math.isnan(error := reference.error(peer(reference.x, tried))):
+            break
+        rtol = tried
     part, results = x[:rows], []
 
     def call() -> Any:

@@ -29,6 +29,8 @@ FUNCTIONS = {
     "circular": lambda x: [f(x) for f in (jnp.sin, jnp.cos, jnp.tan, jnp.asin, jnp.acos, jnp.atan)],
     "hyperbolic": lambda x: [f(x) for f in (jnp.sinh, jnp.cosh, jnp.tanh, jnp.asinh, jnp.atanh)],
     "special": lambda x: [lax.erf(x), lax.erfc(x), jnp.cbrt(x), jnp.atan2(x, x[0]), jnp.log2(x)],
+    "gamma": lambda x: lax.lgamma(x),
+    "signed zero": lambda x: jnp.exp(-1 / (0 - jnp.minimum(x, 0))),
     "activations": lambda x: [f(x) for f in (jax.nn.relu, jax.nn.softplus, jax.nn.sigmoid)],
     "rounding": lambda x: [f(3 * x) for f in (jnp.floor, jnp.ceil, jnp.round, lax.round, jnp.sign)],
     "remainders": lambda x: [x % 0.7, x // 0.3, jnp.fmod(x, x[0])],
@@ -121,6 +123,7 @@ def test_primitives_match_jax(everything, build, monkeypatch, tmp_path):
     [
         (jnp.sort, "primitive `sort`"),
         (lambda x: x.at[0].apply(jnp.sin), "apply"),
+        (lambda x: (100 * x).astype(jnp.int8), "convert_element_type"),
         (lambda x: jnp.fft.fft(x).real, "type complex"),
         (lambda x: lax.while_loop(lambda a: a < 1, lambda a: a + 1, x[0]), "while_loop"),
         (lambda x: x.at[x[0].astype(int)].set(0), "indices that are not constant"),

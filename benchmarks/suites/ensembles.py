@@ -41,7 +41,13 @@ def run() -> Iterator[Row]:
 def compare(case: ode_models.Case) -> Iterator[Row]:
     x = case.prior.nodes(jax.random.key(0), case.n)
     reference, title = Reference(case, x), case.title(case.n)
-    default, _ = pushed_forward(title, "jaxuq", case, x, reference, case.n)
+    try:
+        default, _ = pushed_forward(title, "jaxuq", case, x, reference, case.n)
+    except ValueError as error:
+        if "x64" not in str(error):
+            raise
+        yield skipped(title, "jaxuq", "it is refused, with the advice to turn on x64")
+        return
     yield default
     if case.name == "flow":
         model = case.model()

@@ -89,7 +89,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
     **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
-    **{"sqrt": np.sqrt, "cbrt": np.cbrt, "pow": np.pow, "erf": math.erf, "erfc": math.erfc},
+    **{"sqrt": np.sqrt, "cbrt": np.cbrt, "pow": np.pow},
+    **{"erf": math.erf, "erfc": math.erfc, "lgamma": math.lgamma},
 }
 
 
@@ -124,7 +125,7 @@ def add(a: Scalar, b: Scalar) -> Scalar:
 def subtract(a: Scalar, b: Scalar) -> Scalar:
     if is_known(b):
         return add(a, -b)
-    return negate(b) if is_zero(a) else _arithmetic("sub", a, b)
+    return _arithmetic("sub", a, b)
 
 
 def negate(a: Scalar) -> Scalar:

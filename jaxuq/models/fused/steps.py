@@ -58,6 +58,10 @@ class _Stages:
                 self.program.assign((sums, updated))
         return sums
 
+    def total(self, weights: np.ndarray, scale: Scalar) -> Vector:
+        terms = [[weight * k for k in self[i]] for i, weight in enumerate(weights.tolist())]
+        return [scale * s.total(column) for column in zip(*terms, strict=True)]
+
 
 def explicit_step(
     program: Program, system: System, tableau: Any, t: Node, h: Node, y: Vector, slope: Vector
@@ -70,18 +74,14 @@ def explicit_step(
     square = np.zeros((stages.count, stages.count))
     square[np.tril_indices(stages.count, -1)] = np.concatenate(rows)
     a, c = stages.table(square), stages.table(np.array(nodes))
-    earlier_state = list(program.cells(stages.size))
-    program.assign((stages[0], slope), (system.state, y))
+    program.assign((stages[0], slope))
     for stage in stages.numbers(1):
-        program.assign((earlier_state, system.state))
         point = stages.combine(stage, y, a, h)
         program.assign((system.time, t + c[stage] * h), (system.state, point))
         program.assign((stages[stage], system.slope))
-    terms = [[b * k for k in stages[i]] for i, b in enumerate(tableau.b_error.tolist())]
-    error = [h * s.total(column) for column in zip(*terms, strict=True)]
     last, before = stages[stages.count - 1], stages[stages.count - 2]
-    secant = list(map(s.subtract, last, before)), list(map(s.subtract, system.state, earlier_state))
-    return Trial(system.state, error, last, secant)
+    secant = list(map(s.subtract, last, before)), stages.total(square[-1] - square[-2], h)
+    return Trial(system.state, stages.total(tableau.b_error, h), last, secant)
 
 
 def rosenbrock_step(program: Program, system: System, t: Node, h: Node, y: Vector) -> Trial:

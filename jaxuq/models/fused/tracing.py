@@ -159,6 +159,9 @@ def _elementwise_rule(name: str, eqn: JaxprEqn) -> Callable[..., Any] | None:
     if not (eqn.invars and eqn.outvars):
         return None
     given, made = _like(eqn.invars)[0].dtype, _like(eqn.outvars)[0].dtype
+    # Short integers overflow in ordinary use, and the reals that stand for them would not.
+    if jnp.issubdtype(made, np.integer) and made.itemsize < 4:
+        return None
     if name == "convert_element_type":
         if made == np.bool_:
             return lambda a: elementwise.RULES["ne"](a, 0.0)
