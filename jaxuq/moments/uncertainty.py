@@ -142,21 +142,34 @@ def _greatest(misses: np.ndarray, values: np.ndarray, attained: float) -> float:
     if span == 0:
         return values[0]
 
-    def nearest_weights(goal: float) -> np.ndarray:
-        # Normalising this solution gives the point of the rows' convex hull nearest the origin.
-        system = np.vstack([misses.T, 10 * (values - goal) / span, np.ones(len(values))])
-        weights = nnls(system, np.eye(len(system))[-1], maxiter=100 * len(system) + 1000)[0]
-        return weights / weights.sum()
+    working = np.array([values.argmax()])
+
+    def nearest(goal: float) -> tuple[np.ndarray, float]:
+        """The means of `misses` and `values` at the point of the convex hull nearest the goal."""
+        nonlocal working
+        pull = 10 * (values - goal) / span
+        while True:
+            # Normalised, this solution is the nearest point among the working rows.
+            system = np.vstack([misses[working].T, pull[working], np.ones(working.size)])
+            weights = nnls(system, np.eye(len(system))[-1], maxiter=100 * working.size)[0]
+            point = system[:-1] @ weights / weights.sum()
+            gains = point @ point - misses @ point[:-1] - pull * point[-1]
+            gains[working] = 0
+            best = np.argpartition(-gains, min(len(point), len(gains) - 1))[: len(point)]
+            best = best[gains[best] > 1e-10 * (point @ point)]
+            if not best.size:
+                return point[:-1], weights @ values[working] / weights.sum()
+            working = np.append(working, best)
 
     def excess(goal: float) -> float:
-        return float(np.linalg.norm(nearest_weights(goal) @ misses)) - 1
+        return float(np.linalg.norm(nearest(goal)[0])) - 1
 
     goal = values.max() + 10 * span
     if excess(attained) >= 0:
         return attained
     if excess(goal) > 0:
         goal = brentq(excess, attained, goal, xtol=1e-7 * span)
-    return max(float(nearest_weights(goal) @ values), attained)  # pyright: ignore
+    return max(nearest(goal)[1], attained)  # pyright: ignore[reportArgumentType]
 
 
 def _check(fit: Any, caller: str, **functions: Any) -> None:

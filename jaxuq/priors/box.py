@@ -18,7 +18,7 @@ class _AbstractBox(Prior):
     upper: Float[Array, " d"]
     names: tuple[str, ...] = eqx.field(static=True)
 
-    def __init__(self, lower: Any, upper: Any, *, names: Sequence[str] | None = None) -> None:
+    def __init__(self, lower: Any, upper: Any, names: Sequence[str] | None) -> None:
         lower, upper = as_matching_vectors(lower=lower, upper=upper)
         self.names = as_names(names, lower.size)
         if self.log_scaled[0]:
@@ -43,6 +43,9 @@ class _AbstractBox(Prior):
 class Box(_AbstractBox):
     """Uniform between `lower` and `upper`, which are scalars or vectors."""
 
+    def __init__(self, lower: Any, upper: Any, *, names: Sequence[str] | None = None) -> None:
+        super().__init__(lower, upper, names)
+
     def to_unit(self, x: Rows) -> Rows:
         return (x - self.lower) / (self.upper - self.lower)
 
@@ -57,6 +60,9 @@ class Box(_AbstractBox):
 
 class LogBox(_AbstractBox):
     """Log-uniform between the positive `lower` and `upper`, which are scalars or vectors."""
+
+    def __init__(self, lower: Any, upper: Any, *, names: Sequence[str] | None = None) -> None:
+        super().__init__(lower, upper, names)
 
     @property
     def log_scaled(self) -> tuple[bool, ...]:

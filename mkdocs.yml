@@ -1,0 +1,37 @@
+site_name: jaxuq
+theme:
+  name: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_bases: false
+            merge_init_into_class: true
+            separate_signature: true
+            docstring_options:
+              warnings: false
+nav:
+  - Which method to use: index.md
+  - Models: models.md
+  - Priors: priors.md
+  - Measurements: data.md
+  - Fitting averages: fitting.md
+  - Inverting a distribution: inversion.md
+  - Judging a result: judging.md
+  - Distances: distances.md
+  - Choosing what to measure: design.md
+  - Plots: plots.md
+  - Files: files.md
+  - Transformations and precision: transformations.md
+  - The fused kernel: fused.md
+  - Several devices: scaling.md
+  - Performance: performance.md
+  - Villalón et al., reproduced: reproduced-villalon.md
+  - Pilosov, reproduced: reproduced-pilosov.md
+  - A real data set: internalisation.md
+  - Coming from BET or mud: from-bet.md
+  - API: api.md
+  - Architecture: architecture.md
