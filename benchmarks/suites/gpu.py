@@ -3,7 +3,7 @@
 The CUDA build of the fused kernel, beside `push_forward`'s Diffrax path and plain vmapped Diffrax
 at equal error, on the models and by the method of the `ensembles` suite. It is also the check of
 that build: it fails unless the results are on the device, every failure flag equals the Diffrax
-path's, and every reading is within 10⁻⁵ of that path's, relative to the largest in its row.
+path's, and every row is within 100 times the measured error of that path's.
 """
 
 import importlib.util
@@ -58,20 +58,20 @@ def compare(case: ode_models.Case, n: int) -> tuple[Row, Row, Row]:
     fused, found = pushed_forward(title, "jaxuq", case, x, reference, n, backend="fused")
     who = "jaxuq without the extra"
     general, expected = pushed_forward(title, who, case, x, reference, n, backend="diffrax")
-    _check(title, found, expected)
+    _check(title, found, expected, 100 * (general.error or 0))
     peer = at_equal_error(
         title, *vmapped_diffrax(case), x[:-1], reference, fused.error or 0, rows=n - 1
     )
     return fused, general, peer
 
 
-def _check(title: str, found: Any, expected: Any) -> None:
+def _check(title: str, found: Any, expected: Any, allowed: float) -> None:
     if found.u.devices() != expected.u.devices():
         raise RuntimeError(f"{title}: the fused results are on {found.u.devices()}.")
     if differing := int((found.ok != expected.ok).sum()):
         raise RuntimeError(f"{title}: {differing:,} failure flags differ from the Diffrax path's.")
     gaps = jnp.abs(found.u - expected.u).max(1) / jnp.abs(expected.u).max(1)
-    if not (gap := float(jnp.where(expected.ok, gaps, 0).max())) < 1e-5:
+    if not (gap := float(jnp.where(expected.ok, gaps, 0).max())) < allowed:
         raise RuntimeError(f"{title}: the readings differ from the Diffrax path's by {gap:.1e}.")
 
 

@@ -177,7 +177,7 @@ class _Builder:
 
 
 def _progress(default: Any, **fields: Any) -> _Progress:
-    return _Progress(**dict.fromkeys(_Progress._fields, default) | fields)
+    return _Progress._make(fields.get(name, default) for name in _Progress._fields)
 
 
 def _set_up(model: ODEModel, x: Array) -> tuple[Any, ...]:

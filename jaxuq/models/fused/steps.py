@@ -1,7 +1,7 @@
 """The stages of an explicit Runge–Kutta step and of a Rosenbrock step, as statements."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +15,10 @@ from jaxuq.models.steps import Trial
 from jaxuq.models.tableaus import RODAS5P
 
 Vector: TypeAlias = Sequence[Scalar]
+
+
+# Here its fields are lists of scalars.
+_trial: Callable[..., Trial] = Trial
 
 
 class System(NamedTuple):
@@ -81,7 +85,7 @@ def explicit_step(
         program.assign((stages[stage], system.slope))
     last, before = stages[stages.count - 1], stages[stages.count - 2]
     secant = list(map(s.subtract, last, before)), stages.total(square[-1] - square[-2], h)
-    return Trial(system.state, stages.total(tableau.b_error, h), last, secant)
+    return _trial(system.state, stages.total(tableau.b_error, h), last, secant)
 
 
 def rosenbrock_step(program: Program, system: System, t: Node, h: Node, y: Vector) -> Trial:
@@ -115,7 +119,7 @@ def rosenbrock_step(program: Program, system: System, t: Node, h: Node, y: Vecto
     inverse_pivot = functools.reduce(s.larger, (abs(factors[i, i]) for i in order))
     stable = inverse_pivot < 1 / SMALLEST_PIVOT
     new = list(map(s.add, system.state, error))
-    return Trial(new, [s.where(stable, e, np.inf) for e in error])
+    return _trial(new, [s.where(stable, e, np.inf) for e in error])
 
 
 def _unchanged(derivative: Scalar) -> Scalar:
