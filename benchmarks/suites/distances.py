@@ -49,7 +49,7 @@ def _in_a_cube(n: int) -> Iterator[Row]:
 
 def _example_2() -> Iterator[Row]:
     columns = [column for column in skewed_maps.table() if column.example == 2]
-    case, sizes, trials = "Example 2: 900 inversions and distances", skewed_maps.SIZES, 10
+    case, sizes, trials = "Example 2: 900 inversions and distances", skewed_maps.SIZES, 5
     peer = partial(set_based.study, sizes=sizes, trials=trials)
 
     def error(studies: list[np.ndarray]) -> float:

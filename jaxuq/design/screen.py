@@ -28,10 +28,12 @@ def screen(
     wanted: tuple[int, ...],
     unit_rows: bool,
     harmonic: bool,
+    dtype: np.dtype,
 ) -> tuple[Int[np.ndarray, "k size"], Float[np.ndarray, "2 k"]]:
     """Each prefix followed by each QoI from its start on, and their mean skewness and scaling.
 
     `starts` is in increasing order. A measure whose position is not in `wanted` is left at 1.
+    The Gram matrices are held in `dtype`.
     """
     n, count, _ = J.shape
     rows, firsts = _tiles(starts, count)
@@ -56,7 +58,7 @@ def screen(
         live = min(per_call, len(firsts) - call * per_call)
         arrays = J[taken % n], share, tiles[0][call], tiles[1][call], np.int32(live)
         with jax.enable_x64(x64):  # A thread does not inherit its parent's context.
-            return np.asarray(_score_tiles(*arrays, wanted, unit_rows, harmonic, on_cpu))
+            return np.asarray(_score_tiles(*arrays, wanted, unit_rows, harmonic, dtype, on_cpu))
 
     sums = np.zeros((calls, per_call, len(wanted), _PREFIXES, _CANDIDATES))
     jobs = [(call, start) for call in range(calls) for start in range(0, n, chunk)]
@@ -86,7 +88,7 @@ def _tiles(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return groups[chosen, None] + np.arange(_PREFIXES), ends[blocks] - _CANDIDATES
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8))
+@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8, 9))
 def _score_tiles(
     J: Float[Array, "n count d"],
     weights: Float[Array, " n"],
@@ -96,10 +98,12 @@ def _score_tiles(
     wanted: tuple[int, ...],
     unit_rows: bool,
     harmonic: bool,
+    dtype: np.dtype,
     on_cpu: bool,
 ) -> Float[Array, "tiles wanted prefixes candidates"]:
     rows, lengths = directions(jnp.moveaxis(J, 0, -1), unit_rows)
-    absent, floor = lengths == 0, jnp.finfo(J.dtype).tiny ** 0.5
+    rows, weights = rows.astype(dtype), weights.astype(dtype)
+    absent, floor = lengths == 0, float(jnp.finfo(dtype).tiny) ** 0.5
     # A constant QoI counts as parallel to every other.
     gram = jax.lax.map(
         lambda one: jnp.where(absent | one[1], 1, total(rows * one[0])), (rows, absent)
@@ -128,7 +132,7 @@ def _score_tiles(
 
     if not on_cpu:
         return jax.lax.map(lambda tile: score(*tile), (prefixes, firsts), batch_size=128)
-    empty = jnp.zeros((len(firsts), len(wanted), _PREFIXES, _CANDIDATES), J.dtype)
+    empty = jnp.zeros((len(firsts), len(wanted), _PREFIXES, _CANDIDATES), dtype)
     return jax.lax.fori_loop(
         jnp.int32(0), live, lambda i, out: out.at[i].set(score(prefixes[i], firsts[i])), empty
     )

@@ -17,6 +17,7 @@ MAX_CANDIDATES = 2000
 _LISTED = 1000
 _AUTO_WORK = 5 * 10**9
 _BEAM = 256
+_RESCORED = 32
 
 
 class Selection(NamedTuple):
@@ -179,20 +180,43 @@ def _extend(
     keep: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The best subsets of one more QoI, scored accurately."""
-    subsets, rough = screen(J, weights, prefixes, starts, criterion.wanted, *criterion[1:])
-    if not starts.any():
-        subsets.sort(1)
-        distinct = np.flatnonzero(np.diff(subsets).all(1))
-        subsets, first = np.unique(subsets[distinct], axis=0, return_index=True)
-        rough = rough[:, distinct[first]]
-    winners = subsets[criterion.best(rough, keep)]
-    scores = _accurately(J, weights, winners, criterion)
+    # Single precision is twice as fast, and the winners' accurate scores show if it was enough.
+    hasty = criterion.mix == 0 and criterion.harmonic and J.dtype == np.float64
+
+    def shortlist(dtype: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+        subsets, rough = _screened(J, weights, prefixes, starts, criterion, np.dtype(dtype))
+        best = criterion.best(rough, max(keep, _RESCORED))
+        scores = _accurately(J, weights, subsets[best], criterion)
+        agree = np.isfinite(scores[0, 0]) and np.allclose(rough[0, best], scores[0], rtol=1e-5)
+        return subsets, subsets[best], scores, agree
+
+    subsets, winners, scores, agree = shortlist(np.float32 if hasty else J.dtype)
+    if hasty and not agree:
+        subsets, winners, scores, _ = shortlist(J.dtype)
     # Where even the winners are this skewed, the screen could not tell subsets apart.
     if scores[0].min() > 0.1 * np.finfo(J.dtype).eps ** -0.5 and len(winners) < len(subsets):
         scores = _accurately(J, weights, subsets, criterion)
         order = criterion.best(scores, keep)
         return subsets[order], scores[:, order]
     return winners, scores
+
+
+def _screened(
+    J: np.ndarray,
+    weights: np.ndarray,
+    prefixes: np.ndarray,
+    starts: np.ndarray,
+    criterion: _Criterion,
+    dtype: np.dtype,
+) -> tuple[np.ndarray, np.ndarray]:
+    subsets, rough = screen(J, weights, prefixes, starts, criterion.wanted, *criterion[1:], dtype)
+    if starts.any():
+        return subsets, rough
+    # A greedy step meets a subset more than once, and QoIs that it has already.
+    subsets.sort(1)
+    distinct = np.flatnonzero(np.diff(subsets).all(1))
+    subsets, first = np.unique(subsets[distinct], axis=0, return_index=True)
+    return subsets, rough[:, distinct[first]]
 
 
 def _accurately(

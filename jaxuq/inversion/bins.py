@@ -15,7 +15,7 @@ Masses = Float[Array, " n"]
 
 
 def share_out(probabilities: Float[Array, " m"], bins: Int[Array, " n"], volumes: Masses) -> Masses:
-    """Give each node its volume's share of its bin's probability. A node in no bin has volume 0."""
+    """Give each node its volume's share of its bin's probability."""
     totals = jnp.zeros(len(probabilities), volumes.dtype).at[bins].add(volumes)
     return volumes * divide(probabilities.astype(volumes.dtype), totals)[bins]
 
@@ -25,7 +25,7 @@ def tally(bins: Int[Array, " n"], counted: Bool[Array, " n"], size: int) -> Int[
 
 
 def _frequencies(bins: Int[Array, " n"], size: int) -> Float[Array, " size"]:
-    return jnp.bincount(bins, length=size) / len(bins)
+    return jnp.bincount(bins.astype(jnp.int32), length=size) / len(bins)
 
 
 @eqx.filter_jit
@@ -36,8 +36,9 @@ def on_grid(u: Rows, volumes: Masses, observed: Observed, sides: tuple[int, ...]
     def bins_of(unit: Rows) -> Int[Array, " n"]:
         bins = jnp.zeros(len(unit), jnp.int32)
         for column, side in zip(unit.T, sides, strict=True):
-            bins = side * bins + jnp.clip((column * side).astype(jnp.int32), 0, side - 1)
-        return bins
+            bins = side * bins + jnp.clip(column * side, 0, side - 1).astype(jnp.int32)
+        # Unsigned positions spare the scatter and the gather their checks for negative ones.
+        return bins.astype(jnp.uint32)
 
     if is_box(observed.measure):
         probabilities = jnp.full(size, 1 / size)
@@ -45,7 +46,7 @@ def on_grid(u: Rows, volumes: Masses, observed: Observed, sides: tuple[int, ...]
         assert observed.samples is not None
         probabilities = _frequencies(bins_of(observed.in_box(observed.samples)[0]), size)
     unit, inside = observed.in_box(u)
-    return share_out(probabilities, bins_of(unit), jnp.where(inside, volumes, 0))
+    return share_out(jnp.append(probabilities, 0), jnp.where(inside, bins_of(unit), size), volumes)
 
 
 @eqx.filter_jit
