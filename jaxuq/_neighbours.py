@@ -69,7 +69,7 @@ def _search_unsettled(
     resident.put(site_cells, np.arange(len(sites)))
     special.put(site_cells[~alike], True)
     # A site in the query's own cell is under two cells' widths away, so the nearest one is too.
-    resident[maximum_filter(special.reshape((side,) * dim), 5).ravel()] = -1
+    resident = np.where(maximum_filter(special.reshape((side,) * dim), 5).ravel(), -1, resident)
     found = resident.take(query_cells)[:, None]
     if (unsettled := np.flatnonzero(found < 0)).size:
         found[unsettled] = _search(sites, queries.take(unsettled, 0), 1)

@@ -85,7 +85,7 @@ def density_ratio(
         "nodes, or `invert`. Raise `tolerance` to accept it.",
         weights,
     )
-    return DensityRatio(ensemble, weights, expected, observed, predicted, least)
+    return DensityRatio(ensemble, weights, expected, observed, predicted, least)  # pyright: ignore[reportCallIssue]
 
 
 @jax.jit

@@ -91,7 +91,8 @@ def invert(
     weights, lost = _normalise(masses)
     weights = _checked(weights, lost, moved, max_lost)
     exact = isinstance(volumes, str) and volumes == "exact" and not is_traced(ensemble.ok)
-    return Inversion(ensemble, weights, lost, exact and bool(ensemble.ok.all()))
+    exact = exact and bool(ensemble.ok.all())
+    return Inversion(ensemble, weights, lost, exact)  # pyright: ignore[reportCallIssue]
 
 
 def _key(key: Any, use: int) -> PRNGKeyArray:

@@ -43,7 +43,7 @@ class KernelDensity(Prior):
             f"{name} have no density: one is constant or a linear function of the others, or "
             "they rest on too few rows. Leave such outputs out, or use `invert`."
         )
-        return KernelDensity(*require(regular, message, fields))
+        return KernelDensity(*require(regular, message, fields))  # pyright: ignore[reportArgumentType]
 
     @property
     def names(self) -> tuple[str, ...]:

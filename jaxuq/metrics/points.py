@@ -83,7 +83,7 @@ def as_measure(measure: Any, name: str, dim: int | None = None) -> Prior:
     if isinstance(measure, Distribution) and not isinstance(measure, OnCells):
         ensemble = measure.ensemble
         if ensemble.model is None or ensemble.prior is None:
-            return Cells(ensemble, measure.weights)
+            return Cells(ensemble, measure.weights)  # pyright: ignore[reportCallIssue]
     return measure
 
 
