@@ -57,3 +57,12 @@ def drive(keep_going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T
             return state
         state = step(state)
     return jax.lax.while_loop(keep_going, step, state)
+
+
+def heaviest(weights: Float[Array, " n"], values: Array) -> Array:
+    """`values[argmax(weights)]`, in a way that does not gather rows sharded over devices."""
+    if jax.device_count() == 1:
+        return values[jnp.argmax(weights)]
+    places = jnp.arange(len(weights))
+    first = jnp.min(places, where=weights == weights.max(), initial=len(weights))
+    return jnp.where(jnp.expand_dims(places == first, range(1, values.ndim)), values, 0).sum(0)

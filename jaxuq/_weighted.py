@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Shaped
 
-from jaxuq._jax import einsum, matmul, safe_sqrt
+from jaxuq._jax import einsum, heaviest, matmul, safe_sqrt
 
 Weights = Float[Array, " n"]
 
@@ -23,7 +23,7 @@ def ess(weights: Weights) -> Float[Array, ""]:
 def mean(weights: Weights, values: Shaped[Array, "n *rest"]) -> Float[Array, "*rest"]:
     # Summing differences from one row keeps the digits that a large offset would take.
     values = _masked(weights, values).astype(jnp.result_type(values, weights))
-    origin = values[jnp.argmax(weights)]
+    origin = heaviest(weights, values)
     origin = jnp.where(jnp.isfinite(origin), origin, 0)
     return origin + einsum("n,n...->...", weights, values - origin)
 

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +55,8 @@ def run(
     The rows are shared over `mesh`, or eagerly over the devices that `x` is split over.
     """
     model, x = _hashable(model), jnp.asarray(x)
+    if hasattr(model, "arms"):
+        return _run_arms(model, x, progress, backend, mesh)
     if backend == "fused" and not isinstance(model, ODEModel):
         raise ValueError('`backend="fused"` needs `model` to be an ODEModel.')
     if is_transformed(x, model) or Job.of(model, x).closes_over_tracers:
@@ -70,6 +73,17 @@ def run(
         results = devices.on_each_shard(driver.run, devices.pad_evenly(x, mesh))
         u, status = devices.trim(results, len(x), mesh) if len(x) % mesh.size else results
     return Runs(u, status, driver.model, driver.ran)
+
+
+def _run_arms(model: Any, x: Array, *options: Any) -> Runs:
+    """Run a study's arms apart, so that each gets its own solver and backend."""
+    u, statuses, models, backends = zip(
+        *(run(arm, x, *options) for arm in model.models), strict=True
+    )
+    status = jnp.stack(statuses).max(0)
+    u = jnp.where(status[:, None] == Status.OK, jnp.hstack(u), jnp.nan)
+    model = eqx.tree_at(lambda arms: arms.models, model, models)
+    return Runs(u, status, model, backends[0] if len(set(backends)) == 1 else None)
 
 
 def _run_traced(model: Model, x: Array, backend: Backend | None, mesh: Mesh | None) -> Runs:

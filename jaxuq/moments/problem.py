@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxuq._jax import matmul
+from jaxuq._jax import heaviest, matmul
 from jaxuq.moments import sums
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.losses import Loss, Quadratic
@@ -78,7 +78,7 @@ class Problem(eqx.Module):
         raw = terms.columns(jnp.where(ok[:, None], x, 0), u)
         frozen_terms, frozen, mass = jax.lax.stop_gradient((terms, raw, weights))
         # Starting from one row keeps a constant column exactly constant.
-        origin = frozen[jnp.argmax(mass)]
+        origin = heaviest(mass, frozen)
         centre = origin + sums.mean(mass, frozen, lambda rows: rows - origin)
         variance = sums.mean(
             mass, frozen, lambda rows: frozen_terms.standardise(rows - centre) ** 2
