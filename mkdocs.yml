@@ -16,6 +16,7 @@ plugins:
 nav:
   - Which method to use: index.md
   - Models: models.md
+  - Reaction networks: reactions.md
   - Priors: priors.md
   - Measurements: data.md
   - Fitting averages: fitting.md

@@ -1,21 +1,151 @@
 """Infer the distribution of a model's inputs from measurements of a population."""
 
-from jaxuq.data import *
-from jaxuq.design import *
-from jaxuq.distribution import Distribution as Distribution
-from jaxuq.ensemble import *
-from jaxuq.files import *
-from jaxuq.inversion import *
-from jaxuq.metrics import *
-from jaxuq.models import *
-from jaxuq.moments import *
-from jaxuq.prediction import predict as predict
-from jaxuq.priors import *
+import importlib
+from typing import TYPE_CHECKING
+
+from jaxuq.data import Arms, Labelled, Summary, cubature, read_measurements
+from jaxuq.design import Selection, jacobians, scaling, select_qois, skewness
+from jaxuq.distribution import Distribution
+from jaxuq.ensemble import Ensemble, push_forward
+from jaxuq.files import load, save, virtual_population
+from jaxuq.inversion import DensityRatio, Inversion, density_ratio, invert
+from jaxuq.metrics import (
+    discrepancy,
+    double_until_stable,
+    evaluation_points,
+    hellinger,
+    output_density,
+    prokhorov,
+    total_variation,
+)
+from jaxuq.models import Bolus, Infusion, ODEModel, ReactionNetwork, Rodas5P, Switch
+from jaxuq.moments import (
+    L1,
+    Bounds,
+    Constraint,
+    Covariance,
+    FitError,
+    Huber,
+    InfeasibleError,
+    Interval,
+    Loss,
+    MomentFit,
+    Quadratic,
+    Status,
+    TargetESS,
+    Within,
+    bootstrap,
+    expectation_range,
+    fit_moments,
+    fit_stochastic,
+    haar_average,
+    lam_path,
+    moment_cost,
+    monte_carlo_error,
+    nesterov,
+    newton,
+    refine,
+    sgd,
+)
+from jaxuq.prediction import predict
+from jaxuq.priors import (
+    Ball,
+    Box,
+    ConvexBody,
+    External,
+    LogBox,
+    LogNormal,
+    Mixture,
+    Normal,
+    Polytope,
+    Prior,
+    Product,
+    Star,
+    Truncated,
+)
+
+if TYPE_CHECKING:
+    from jaxuq import plot as plot
+
+__all__ = [
+    "Arms",
+    "Ball",
+    "Bolus",
+    "Bounds",
+    "Box",
+    "Constraint",
+    "ConvexBody",
+    "Covariance",
+    "DensityRatio",
+    "Distribution",
+    "Ensemble",
+    "External",
+    "FitError",
+    "Huber",
+    "InfeasibleError",
+    "Infusion",
+    "Interval",
+    "Inversion",
+    "L1",
+    "Labelled",
+    "LogBox",
+    "LogNormal",
+    "Loss",
+    "Mixture",
+    "MomentFit",
+    "Normal",
+    "ODEModel",
+    "Polytope",
+    "Prior",
+    "Product",
+    "Quadratic",
+    "ReactionNetwork",
+    "Rodas5P",
+    "Selection",
+    "Star",
+    "Status",
+    "Summary",
+    "Switch",
+    "TargetESS",
+    "Truncated",
+    "Within",
+    "bootstrap",
+    "cubature",
+    "density_ratio",
+    "discrepancy",
+    "double_until_stable",
+    "evaluation_points",
+    "expectation_range",
+    "fit_moments",
+    "fit_stochastic",
+    "haar_average",
+    "hellinger",
+    "invert",
+    "jacobians",
+    "lam_path",
+    "load",
+    "moment_cost",
+    "monte_carlo_error",
+    "nesterov",
+    "newton",
+    "output_density",
+    "predict",
+    "prokhorov",
+    "push_forward",
+    "read_measurements",
+    "refine",
+    "save",
+    "scaling",
+    "select_qois",
+    "sgd",
+    "skewness",
+    "total_variation",
+    "virtual_population",
+]
 
 
 def __getattr__(name: str) -> object:
+    """Load `plot`, and Matplotlib with it, on first use."""
     if name == "plot":
-        import importlib
-
         return importlib.import_module("jaxuq.plot")
     raise AttributeError(f"module 'jaxuq' has no attribute {name!r}")

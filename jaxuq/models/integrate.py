@@ -33,7 +33,7 @@ class Method(eqx.Module):
     hands_over: bool = eqx.field(static=True, default=False)
 
 
-class _Progress(NamedTuple):
+class Progress(NamedTuple):
     y: State
     slope: State | None
     peak: State
@@ -57,11 +57,11 @@ def integrate(
     sizes = jnp.abs(stop_gradient(y0))
     seed, end = sizes.min(where=sizes > 0, initial=jnp.inf), problem.stops[-1]
 
-    def cross(progress: _Progress, row: tuple[Any, ...]) -> tuple[_Progress, Array]:
+    def cross(progress: Progress, row: tuple[Any, ...]) -> tuple[Progress, Array]:
         start, stop, regime, jump, inflow = row
-        dynamics = Dynamics(problem, partial(_inside, start, stop), regime, inflow)
+        dynamics = Dynamics(problem, partial(time_inside, start, stop), regime, inflow)
         field, extent = partial(dynamics.apply, Dynamics.field), (stop - start, end - start)
-        segment = _Segment(method, tolerances, field, dynamics, seed, *extent, bool(problem.varied))
+        segment = Segment(method, tolerances, field, dynamics, seed, *extent, bool(problem.varied))
         progress = segment.cross(progress, reversible)
         progress = progress if jump is None else progress._replace(y=progress.y + jump)
         return progress, segment._own(progress.y)
@@ -69,13 +69,13 @@ def integrate(
     usable = wanted & jnp.isfinite(y0).all() & jnp.isfinite(problem.x).all()
     status = jnp.where(usable, Status.OK, Status.BAD_INPUT).astype(jnp.int32)
     zero, none = jnp.zeros_like(seed), jnp.zeros_like(status)
-    progress = _Progress(y0, None, sizes, zero, zero, none, none, status)
+    progress = Progress(y0, None, sizes, zero, zero, none, none, status)
     rows = problem.starts, problem.stops, problem.regimes, jumps, inflows
     progress, ys = jax.lax.scan(cross, progress, rows)
     return ys, progress.status
 
 
-def _inside(start: Array, stop: Array, elapsed: Array) -> Array:
+def time_inside(start: Array, stop: Array, elapsed: Array) -> Array:
     """The time, kept just off the segment's ends, to read a field on this side of a jump."""
     t, info = start + elapsed, jnp.finfo(start.dtype)
     first, last = start + info.eps * abs(start) + info.tiny, stop - info.eps * abs(stop) - info.tiny
@@ -90,7 +90,7 @@ def _squared_norm(state: State, weights: State) -> Array:
     return ((state * weights) ** 2).sum()
 
 
-class _Segment(NamedTuple):
+class Segment(NamedTuple):
     """The steps between two stops. The fused kernel traces these rules too."""
 
     method: Method
@@ -102,20 +102,20 @@ class _Segment(NamedTuple):
     time_left: Array
     probed: bool = False
 
-    def cross(self, progress: _Progress, reversible: bool) -> _Progress:
-        progress = self._begin(progress)
+    def cross(self, progress: Progress, reversible: bool) -> Progress:
+        progress = self.begin(progress)
         if reversible:
             progress = self._cross_reversibly(progress)
         else:
-            progress = run_while(self._unfinished, lambda p: self._step(p)[0], progress)
+            progress = run_while(self.unfinished, lambda p: self._step(p)[0], progress)
         return progress._replace(slope=None)
 
-    def _cross_reversibly(self, progress: _Progress) -> _Progress:
+    def _cross_reversibly(self, progress: Progress) -> Progress:
         """Most segments need one block. The rest pay for the checkpoints that bound the memory."""
         blocks = -(-self.method.max_steps // _STEPS_PER_BLOCK)
-        return run_reversibly(self._unfinished, self._block, self._block(progress), blocks)
+        return run_reversibly(self.unfinished, self._block, self._block(progress), blocks)
 
-    def _block(self, progress: _Progress) -> _Progress:
+    def _block(self, progress: Progress) -> Progress:
         """Choose some steps outside differentiation, and then retake just the accepted ones.
 
         So the reverse pass meets neither the controller nor a rejected step, which may hold NaN.
@@ -127,7 +127,7 @@ class _Segment(NamedTuple):
             return stop_gradient((progress, count + 1, shares.at[count].set(share)))
 
         def choosing(state: Any) -> Array:
-            return self._unfinished(state[0]) & (state[1] < _STEPS_PER_BLOCK)
+            return self.unfinished(state[0]) & (state[1] < _STEPS_PER_BLOCK)
 
         empty = jnp.zeros(_STEPS_PER_BLOCK, progress.h.dtype)
         chosen, _, shares = run_while(choosing, choose, (stop_gradient(progress), 0, empty))
@@ -147,7 +147,7 @@ class _Segment(NamedTuple):
         elapsed = chosen.elapsed + (elapsed - stop_gradient(elapsed))
         return chosen._replace(y=y, slope=slope, elapsed=elapsed)
 
-    def _begin(self, progress: _Progress) -> _Progress:
+    def begin(self, progress: Progress) -> Progress:
         elapsed = jnp.zeros_like(progress.elapsed)
         slope = self.field(elapsed, progress.y)
         size, speed, length = stop_gradient((_largest(progress.y), _largest(slope), self.length))
@@ -163,17 +163,17 @@ class _Segment(NamedTuple):
             status=jnp.where(undefined, jnp.int32(Status.BAD_INPUT), progress.status),
         )
 
-    def _unfinished(self, progress: _Progress) -> Array:
+    def unfinished(self, progress: Progress) -> Array:
         return (progress.status == Status.OK) & (progress.elapsed < self.length)
 
-    def _plan(self, progress: _Progress) -> tuple[Array, Array]:
+    def plan(self, progress: Progress) -> tuple[Array, Array]:
         """The next step, cut so that equal ones reach the stop, and whether it is the last."""
         left = self.length - progress.elapsed
         count = jnp.maximum(jnp.ceil(stop_gradient(left) / progress.h), 1)
-        count = jnp.where(self._unfinished(progress), count, 1)
-        return jnp.where(self._unfinished(progress), left / count, 0), count == 1
+        count = jnp.where(self.unfinished(progress), count, 1)
+        return jnp.where(self.unfinished(progress), left / count, 0), count == 1
 
-    def _try(self, progress: _Progress, h: Array) -> Trial:
+    def _try(self, progress: Progress, h: Array) -> Trial:
         take = partial(self._take, self._own(progress.peak))
         return self.dynamics.apply(take, (progress.elapsed, h), (progress.y, progress.slope))
 
@@ -196,27 +196,27 @@ class _Segment(NamedTuple):
         """A state without the probe's half."""
         return state[: len(state) // 2] if self.probed else state
 
-    def _step(self, progress: _Progress) -> tuple[_Progress, Array]:
+    def _step(self, progress: Progress) -> tuple[Progress, Array]:
         """Also gives the share of the way to the stop that it went: zero for a rejected step."""
-        h, last = self._plan(progress)
+        h, last = self.plan(progress)
         trial = self._try(progress, h)
-        accepted, judged = self._judge(*stop_gradient((progress, trial, h)), last)
+        accepted, judged = self.judge(*stop_gradient((progress, trial, h)), last)
         share = jnp.where(accepted, h / (self.length - progress.elapsed), 0)
-        return self._advance(progress, judged, accepted, trial, h, last), share
+        return self.advance(progress, judged, accepted, trial, h, last), share
 
-    def _advance(
-        self, old: _Progress, new: _Progress, accepted: Array, trial: Trial, h: Array, last: Array
-    ) -> _Progress:
+    def advance(
+        self, old: Progress, new: Progress, accepted: Array, trial: Trial, h: Array, last: Array
+    ) -> Progress:
         moved = trial.y, trial.slope, jnp.where(last, self.length, old.elapsed + h)
         y, slope, elapsed = select(accepted, moved, (old.y, old.slope, old.elapsed))
         return new._replace(y=y, slope=slope, elapsed=elapsed)
 
-    def _judge(
-        self, progress: _Progress, trial: Trial, h: Array, last: Array
-    ) -> tuple[Array, _Progress]:
+    def judge(
+        self, progress: Progress, trial: Trial, h: Array, last: Array
+    ) -> tuple[Array, Progress]:
         """Whether to accept a trial, and the next step size, the counters and the status."""
         length, eps = stop_gradient(self.length), jnp.finfo(h.dtype).eps
-        running, brief = self._unfinished(progress), self.tolerances.brief
+        running, brief = self.unfinished(progress), self.tolerances.brief
         size = jnp.maximum(jnp.abs(progress.y), jnp.abs(trial.y))
         peak = jnp.maximum(progress.peak, size)
         is_brief = h <= brief * (progress.elapsed + brief * length)

@@ -55,7 +55,7 @@ def _load(mechanism: Any) -> Any:
     try:
         import cantera
     except ImportError:
-        raise ImportError('`from_cantera` needs Cantera: pip install "jaxuq[cantera]".') from None
+        raise ImportError("`from_cantera` needs Cantera, from the `cantera` extra.") from None
     if isinstance(mechanism, str | os.PathLike):
         try:
             return cantera.Solution(os.fspath(mechanism), transport_model=None)

@@ -165,7 +165,7 @@ class ODEModel(eqx.Module):
         y = jnp.zeros(jax.eval_shape(converted, x)[0].shape, x.dtype)
 
         def by_regime(functions: Sequence[Any], shape: tuple[int, ...]) -> Any:
-            branches = [_checked(function, shape) for function in functions]
+            branches = [checked_field(function, shape) for function in functions]
             return Traced(
                 lambda regime, *arguments: jax.lax.switch(regime, branches, *arguments),
                 *(schedule.regimes[0], starts[0], y, x),
@@ -182,7 +182,7 @@ def _solve_one(model: Packed[ODEModel], x: Array) -> tuple[Array, Array]:
     return model.unpack().solve(x)
 
 
-def _checked(field: VectorField, shape: tuple[int, ...]) -> VectorField:
+def checked_field(field: VectorField, shape: tuple[int, ...]) -> VectorField:
     def call(t: Array, y: Array, x: Array) -> Array:
         try:
             value = jnp.asarray(field(t, y, x))

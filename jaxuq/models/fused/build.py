@@ -19,8 +19,8 @@ from jaxuq.models.fused.program import Program
 from jaxuq.models.fused.scalars import Node, Scalar, Unsupported
 from jaxuq.models.fused.steps import System, Vector, explicit_step, rosenbrock_step
 from jaxuq.models.fused.tracing import evaluate
-from jaxuq.models.integrate import Method, _inside, _Progress, _Segment
-from jaxuq.models.ode import ODEModel, _checked
+from jaxuq.models.integrate import Method, Progress, Segment, time_inside
+from jaxuq.models.ode import ODEModel, checked_field
 from jaxuq.models.rodas5p import Rodas5P
 from jaxuq.models.status import Status
 from jaxuq.models.steps import Trial, is_explicit
@@ -90,7 +90,7 @@ class _Builder:
         with program.repeat_while(self.segment < self.segments):
             program.assign((system.time, 0.0), (system.state, progress.y))
             self._update(self._control(_begin, (self.vector, system.slope)))
-            with program.repeat_while(s.anywhere(self._control(_Segment._unfinished))):
+            with program.repeat_while(s.anywhere(self._control(Segment.unfinished))):
                 self._step(system)
             program.assign((progress.y, list(map(s.add, progress.y, self.jump))))
             pairs = zip(history, progress.y, strict=True)
@@ -101,7 +101,7 @@ class _Builder:
 
     def _step(self, system: System) -> None:
         program, progress = self.program, self.progress
-        h, last = program.keep(self._control(_Segment._plan))
+        h, last = program.keep(self._control(Segment.plan))
         if self.explicit:
             tableau, slope = self.method.solver.tableau, progress.slope
             trial = explicit_step(program, system, tableau, progress.elapsed, h, progress.y, slope)
@@ -146,7 +146,7 @@ class _Builder:
         def in_segment(model: ODEModel, x: Array, again: Array, extent: Any, *rest: Any) -> Any:
             tolerances = model.tolerances(x.dtype).retrying(again, x.dtype)
             unused: Any = None
-            return function(_Segment(self.method, tolerances, unused, unused, *extent), *rest)
+            return function(Segment(self.method, tolerances, unused, unused, *extent), *rest)
 
         return self._trace(
             in_segment,
@@ -156,7 +156,7 @@ class _Builder:
             *arguments,
         )
 
-    def _update(self, progress: _Progress) -> None:
+    def _update(self, progress: Progress) -> None:
         pairs = zip(self.progress, progress, strict=True)
         self.program.assign(*((cells, new) for cells, new in pairs if new is not None))
 
@@ -176,8 +176,8 @@ class _Builder:
         return cells[self.segment]
 
 
-def _progress(default: Any, **fields: Any) -> _Progress:
-    return _Progress._make(fields.get(name, default) for name in _Progress._fields)
+def _progress(default: Any, **fields: Any) -> Progress:
+    return Progress._make(fields.get(name, default) for name in Progress._fields)
 
 
 def _set_up(model: ODEModel, x: Array) -> tuple[Any, ...]:
@@ -191,8 +191,8 @@ def _set_up(model: ODEModel, x: Array) -> tuple[Any, ...]:
 def _in_regime(
     functions: Sequence[Any], shape: Any, x: Array, regime: Array, times: Any, y: Array
 ) -> Array:
-    branches = [_checked(function, shape) for function in functions]
-    return jax.lax.switch(regime, branches, _inside(*times), y, x)
+    branches = [checked_field(function, shape) for function in functions]
+    return jax.lax.switch(regime, branches, time_inside(*times), y, x)
 
 
 def _field(model: ODEModel, x: Array, regime: Array, times: Any, y: Array) -> tuple[Array]:
@@ -212,10 +212,10 @@ def _field_and_derivatives(
     return slope, jax.jacfwd(field, 1)(times[2], y), drift
 
 
-def _begin(segment: _Segment, progress: _Progress, slope: Array) -> _Progress:
-    return segment._replace(field=lambda t, y: slope)._begin(progress)
+def _begin(segment: Segment, progress: Progress, slope: Array) -> Progress:
+    return segment._replace(field=lambda t, y: slope).begin(progress)
 
 
-def _judge(segment: _Segment, progress: _Progress, trial: Trial, h: Array, last: Array) -> Any:
-    accepted, judged = segment._judge(progress, trial, h, last)
-    return segment._advance(progress, judged, accepted, trial, h, last)
+def _judge(segment: Segment, progress: Progress, trial: Trial, h: Array, last: Array) -> Any:
+    accepted, judged = segment.judge(progress, trial, h, last)
+    return segment.advance(progress, judged, accepted, trial, h, last)

@@ -101,7 +101,7 @@ class _Host:
             import llvmlite
             import llvmlite.binding as llvm
         except ImportError:
-            raise Unsupported("its compiler is missing: `pip install jaxuq[fused]`") from None
+            raise Unsupported("it needs llvmlite, from the `fused` extra") from None
         if platform.system() == "Windows":
             raise Unsupported("it does not run on Windows")
         llvm.initialize_native_target()
