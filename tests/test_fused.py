@@ -274,7 +274,7 @@ def test_what_it_cannot_run_is_refused_with_the_reason(model, reason):
 def test_a_missing_compiler_is_a_reason(monkeypatch):
     monkeypatch.setitem(sys.modules, "llvmlite", None)
     monkeypatch.setattr(cpu, "_host", cpu._Host)
-    with pytest.raises(Unsupported, match=r"jaxuq\[fused\]"):
+    with pytest.raises(Unsupported, match="`fused` extra"):
         fused(decay_model(), rates())
 
 
