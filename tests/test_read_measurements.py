@@ -143,6 +143,18 @@ def test_a_column_of_remarks_is_not_an_observable():
     assert "remarks" in summary.notes[0]
 
 
+@pytest.mark.parametrize(
+    "mean, sd, message",
+    [("Geometric mean", "Geometric SD", "arithmetic"), ("Mean (mg/L)", "SD (%)", "percentage")],
+)
+def test_lookalikes_of_a_mean_and_its_sd_are_refused(mean, sd, message):
+    rows = "1,5,1.3,12\n2,3,1.4,12\n"
+    with pytest.raises(ValueError, match=message):
+        read(f"time,{mean},{sd},n\n{rows}")
+    np.testing.assert_allclose(read(f"time,{mean},{sd},n\n{rows}", mean=mean).sd, [1.3, 1.4])
+    np.testing.assert_allclose(read(f"time,Mean (%),SD (%),n\n{rows}").sd, [1.3, 1.4])
+
+
 def test_one_column_for_each_animal():
     summary = read("day,a,b,c\n1,1,2,3\n2,4,6,8\n", value={"size": ["a", "b", "c"]})
     assert summary.names == ("size at t = 1", "size at t = 2")

@@ -159,6 +159,17 @@ def _readings(columns: _Columns, wanted: Mapping[Any, Any], has_key: bool) -> li
     return [Measured(without_unit(heading), [heading]) for heading in headings]
 
 
+def _refuse_lookalikes(mean: str, spread: str | None) -> None:
+    """Published tables have columns that are headed like a mean and its SD, and are not."""
+    advice = "Convert the table, or pass `mean` to take the columns as they are."
+    if re.search(r"(?<![a-z])geo(m|metric)?(?![a-z])", mean.casefold()):
+        raise ValueError(f"The fit needs arithmetic means, but the table has {mean!r}. {advice}")
+    if spread is not None and "%" in spread and "%" not in mean:
+        raise ValueError(
+            f"{spread!r} is a percentage, but must be in the unit of {mean!r}. {advice}"
+        )
+
+
 def _summarised(columns: _Columns, wanted: Mapping[Any, Any]) -> list[Measured]:
     """The observables given as means, if any are."""
     given, table = columns.given, columns.table
@@ -179,6 +190,8 @@ def _summarised(columns: _Columns, wanted: Mapping[Any, Any]) -> list[Measured]:
         if sd is None and sem is None and len(means) == 1:
             sd, sem = columns.take("sd"), columns.take("sem")
         n = columns.take_for("n", stem) if stem else None
+        if given["mean"] is None:
+            _refuse_lookalikes(means[stem], sd or sem)
         measured.append(Measured(without_unit(str(name)) or None, [means[stem]], sd, sem, n))
     if not measured:
         return []
