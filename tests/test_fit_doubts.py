@@ -1,6 +1,7 @@
 """Sampling error, Monte Carlo error, what the data leave open, and more nodes."""
 
 import cvxpy as cp
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 from moment_cases import PRIOR, N, decay, decay_case
 
 import jaxuq as uq
+from jaxuq.moments import uncertainty
+from jaxuq.moments.arguments import as_nodes
 from jaxuq.problems import pharmacokinetics
 
 
@@ -83,6 +86,45 @@ def test_refining_keeps_the_problem_and_meets_a_tolerance(key):
     fit = uq.refine(rough, key=key, ess=1, tolerance=0.005)
     assert (uq.monte_carlo_error(fit) <= 0.005 * fit.std()).all()
     assert (uq.monte_carlo_error(rough) > 0.005 * rough.std()).any()
+
+
+def test_refining_keeps_the_lam_of_a_target_ess(key):
+    rough = uq.fit_moments(*decay_case(), lam=uq.TargetESS(150))
+    fit = uq.refine(rough, key=key, ess=1000, max_solves=4096)
+    assert fit.lam == rough.lam and fit.ess >= 1000
+
+
+def test_doubts_are_the_printed_warnings():
+    ensemble, y = decay_case()
+    loose = uq.fit_moments(ensemble, y, sigma=0.001, lam=1e6)
+    assert any("outside the error bars" in doubt for doubt in loose.doubts)
+    assert any("did not move" in doubt for doubt in loose.doubts)
+    pressed = uq.fit_moments(ensemble, decay(jnp.array([2.0, 0.1])), lam=1e-2)
+    assert any("edge" in doubt for doubt in pressed.doubts)
+    for fit in (loose, pressed):
+        assert fit.doubts == tuple(line[2:] for line in str(fit).split("\n") if line[:1] == "*")
+
+
+def test_a_replicate_that_runs_out_of_digits_takes_a_larger_lam(key, monkeypatch):
+    solve = uncertainty.solve_terms
+
+    def short_of_digits(ensemble, terms, lam, *rest):
+        fit = solve(ensemble, terms, lam, *rest)
+        status = fit.status if lam > 0.05 else jnp.int32(uq.Status.IMPRECISE)
+        return eqx.tree_at(lambda fit: fit.outcome.status, fit, status)
+
+    fit = uq.fit_moments(*decay_case(), sigma=0.01, lam=1.0)
+    monkeypatch.setattr(uncertainty, "solve_terms", short_of_digits)
+    lams = uq.bootstrap(fit, lambda fit: fit.lam, key=key, n=3)
+    np.testing.assert_allclose([lams.lower, lams.upper], [0.09, 1])
+
+
+def test_a_solvers_tolerance_is_seen_through_arms():
+    ensemble, _ = decay_case()
+    solved = uq.ODEModel(lambda t, y, x: -y, 1, [1, 2, 3], rtol=1e-3)
+    model = uq.Arms(a=uq.Labelled(solved, [1, 2, 3]), b=uq.ODEModel(solved.field, 1, [1, 2, 3]))
+    assert as_nodes(uq.Ensemble(ensemble.x, ensemble.u, model=model)).model_error == 1e-3
+    assert as_nodes(ensemble).model_error == 0
 
 
 def test_refining_gives_up_with_the_reason(key):

@@ -18,10 +18,18 @@ from jaxuq.moments.target import as_target
 
 
 def as_nodes(ensemble: Ensemble) -> Nodes:
-    # An ODE solver's tolerance is the error of its outputs; a plain function has only rounding.
-    tolerances = getattr(ensemble.model, "tolerances", None)
-    error = 0.0 if tolerances is None else tolerances(ensemble.u.dtype).rtol
+    error = _relative_error(ensemble.model, ensemble.u.dtype)
     return Nodes(ensemble.x, ensemble.u, ensemble.weights, ensemble.ok, error)
+
+
+def _relative_error(model: Any, dtype: Any) -> float:
+    """The loosest tolerance of the ODE solvers in a model. A plain function has only rounding."""
+
+    def solves(part: Any) -> bool:
+        return hasattr(part, "tolerances")
+
+    solvers = filter(solves, jax.tree.leaves(model, is_leaf=solves))
+    return max((solver.tolerances(dtype).rtol for solver in solvers), default=0.0)
 
 
 def as_terms(

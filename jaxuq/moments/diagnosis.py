@@ -1,6 +1,7 @@
 """Say in words how a fit went."""
 
 import numpy as np
+from scipy.special import chdtri
 
 from jaxuq._report import Report, Table, describe_inputs, few_nodes
 from jaxuq.distribution import Distribution
@@ -66,13 +67,23 @@ def _worst(labels: tuple[str, ...], misses: np.ndarray, unit: str) -> str:
 def doubts(
     ensemble: Ensemble, terms: Terms, rule: Rule | None, outcome: Outcome
 ) -> tuple[str, ...]:
+    of_inputs = describe_inputs(ensemble, outcome.weights)[1]
+    return (*_doubts_of_solve(ensemble, terms, rule, outcome), *of_inputs)
+
+
+def _doubts_of_solve(
+    ensemble: Ensemble, terms: Terms, rule: Rule | None, outcome: Outcome
+) -> list[str]:
     found = [] if outcome.status == Status.CONVERGED else [failure(terms, outcome)]
+    by_errors = isinstance(rule, Discrepancy)
     if rule is not None and np.isinf(outcome.lam) and terms.constraint is None:
-        reason = (
-            "fits within the error bars" if isinstance(rule, Discrepancy) else "has no more nodes"
-        )
+        reason = "fits within the error bars" if by_errors else "has too few effective nodes"
         found.append(f"The prior already {reason}, so it is the answer, with λ = ∞.")
-    return (*found, *few_nodes(ensemble, outcome.weights))
+    judged = terms.target.sigma is not None and not by_errors and not found
+    if judged and outcome.chi2 > chdtri(terms.m, 1e-3):
+        worst = _worst(terms.target.labels, np.asarray(outcome.residuals), " standard errors")
+        found.append(f"At this λ the fit lies outside the error bars, with {worst}.")
+    return found + few_nodes(ensemble, outcome.weights)
 
 
 def describe(fit: Distribution, terms: Terms, rule: Rule | None, outcome: Outcome) -> Report:
@@ -98,4 +109,4 @@ def describe(fit: Distribution, terms: Terms, rule: Rule | None, outcome: Outcom
     if isinstance(target.statistics, Summary):
         notes += target.statistics.notes
     tables = (inputs, Table((first, "measured", "fitted", last), rows))
-    return Report(headline, tables, (*doubts(fit.ensemble, terms, rule, outcome), *notes))
+    return Report(headline, tables, _doubts_of_solve(fit.ensemble, terms, rule, outcome) + notes)

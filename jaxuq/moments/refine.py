@@ -37,7 +37,8 @@ def refine(
     Each round draws nodes about the last fit, with importance weights that keep the prior what it
     was, and takes more of them once moving them has stopped helping. `fit` may be one that failed
     for want of nodes. With a `tolerance`, it also goes on until the Monte Carlo error of each
-    input's mean is under that share of its standard deviation. Eager only.
+    input's mean is under that share of its standard deviation. A λ from the error bars is chosen
+    again on the new nodes, and any other is kept. Eager only.
     """
     if not isinstance(fit, MomentFit):
         raise TypeError(f"`fit` must come from `fit_moments`, but is a {type(fit).__name__}.")
@@ -63,7 +64,10 @@ def refine(
         proposal, _ = Proposal.fit(fit.prior, fit.ensemble.x, guide.weights, ratios)
         ensemble = _redraw(fit, proposal, jax.random.fold_in(key, spent), n)
         start = fit if fit.converged else None
-        fit = solve_terms(ensemble, fit.terms, fit.setting, as_settings(None, None), start)
+        # A `TargetESS` would spend the new nodes on a lower λ, so the sample size would never rise.
+        keep = isinstance(fit.rule, TargetESS) and fit.lam < math.inf
+        lam = fit.lam if keep else fit.setting
+        fit = solve_terms(ensemble, fit.terms, lam, as_settings(None, None), start)
         spent += n
     if not throw:
         return fit

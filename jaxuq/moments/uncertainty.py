@@ -53,14 +53,18 @@ def bootstrap(
     keys, limits = jax.random.split(as_key(key), n), []
     for lam in (fit.lam, jnp.minimum(fit.lam, 1) / 100):
         start = solve_terms(fit.ensemble, fit.terms, lam, as_settings(None, None))
-        values = [np.asarray(statistic(_replicate(start, key))) for key in keys]
+        values = [np.asarray(statistic(_replicate(start, key, fit.lam))) for key in keys]
         limits.append(np.quantile(values, [tail, 1 - tail], axis=0, method="weibull"))
     return Range(estimate, jnp.min(jnp.array(limits), (0, 1)), jnp.max(jnp.array(limits), (0, 1)))
 
 
-def _replicate(fit: MomentFit, key: PRNGKeyArray) -> MomentFit:
+def _replicate(fit: MomentFit, key: PRNGKeyArray, highest: Float[Array, ""]) -> MomentFit:
+    """Fit moved data. Where the digits run out at this λ, raise it, but not past `highest`."""
     terms = eqx.tree_at(lambda terms: terms.target.y, fit.terms, _resampled(fit.terms.target, key))
     replicate = solve_terms(fit.ensemble, terms, fit.lam, as_settings(None, None), fit)
+    while replicate.status == Status.IMPRECISE and replicate.lam < highest:
+        lam = jnp.minimum(3 * replicate.lam, highest)
+        replicate = solve_terms(fit.ensemble, terms, lam, as_settings(None, None))
     # Moved data may have no exact match, and the nearest density then stands for them.
     return checked(replicate, unless=int(replicate.status) == Status.INFEASIBLE)
 
@@ -110,6 +114,7 @@ def expectation_range(
     that is larger. Without them it means a misfit no larger than the fit's. Eager only.
     """
     _check(fit, "expectation_range", f=f)
+    level = _as_level(level)
     if not fit.terms.smooth:
         raise ValueError("`fit` must have the quadratic loss and no constraint.")
     target, estimate = fit.terms.target, jnp.asarray(fit.expect(f))
@@ -118,7 +123,7 @@ def expectation_range(
     misses = np.asarray(target.standardise(target.columns(x, u) - target.y), float)
     allowed = max(float(fit.chi2), 1e-16 * np.mean(misses**2))
     if target.sigma is not None:
-        allowed = max(allowed, chdtri(fit.terms.m, 1 - _as_level(level)))
+        allowed = max(allowed, chdtri(fit.terms.m, 1 - level))
     values = np.asarray(jax.vmap(lambda x: jnp.ravel(jnp.asarray(f(x))))(x), float)
     require(np.isfinite(values), "`f` must be finite at every node.", None)
     misses = misses / np.sqrt(allowed)
