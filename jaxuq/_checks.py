@@ -1,6 +1,7 @@
 """Turn users' arguments into arrays, with errors that name the argument."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -71,7 +72,11 @@ def _as_numpy(value: Any, name: str) -> np.ndarray:
         if value is None:
             raise TypeError("it is None")
         array = np.asarray(value)
-        return array if array.dtype.kind in "biufc" else array.astype(float)
+        if array.dtype.kind in "mM":
+            raise TypeError("it holds dates or durations. Give them in the model's unit of time")
+        array = array if array.dtype.kind in "biufc" else array.astype(float)
+        # The number under a mask is a placeholder, such as -999.
+        return np.where(value.mask, np.nan, array) if np.ma.is_masked(value) else array
     except (TypeError, ValueError) as error:
         raise TypeError(f"`{name}` must be a number or an array of numbers: {error}.") from None
 
@@ -125,6 +130,13 @@ def as_count(value: Any, name: str, *, minimum: int = 1) -> int:
     if not whole or value < minimum:
         raise ValueError(f"`{name}` must be a whole number, at least {minimum}, but is {value!r}.")
     return int(value)
+
+
+def as_strings(value: Any, name: str) -> tuple[Any, ...]:
+    """One name or several, as a tuple."""
+    if not isinstance(value, Iterable):
+        raise TypeError(f"`{name}` must be a string or a list of strings, but is {value!r}.")
+    return (value,) if isinstance(value, str) else tuple(value)
 
 
 def as_key(key: Any, name: str = "key") -> PRNGKeyArray:

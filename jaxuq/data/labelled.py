@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxuq._checks import as_vector, is_traced
+from jaxuq._checks import as_strings, as_vector, is_traced
 from jaxuq.summary.matching import arm_name, labelled_size
 
 Model = Callable[[Float[Array, " d"]], Any]
@@ -39,7 +39,7 @@ class Labelled(eqx.Module):
             and len(np.unique(self.ts)) < len(self.ts)
         ):
             raise ValueError("`ts` must not repeat a time.")
-        names = (observables,) if isinstance(observables, str) else observables
+        names = None if observables is None else as_strings(observables, "observables")
         self.observables = None if names is None else tuple(map(str, names))
         if names is not None and not 0 < len(set(names)) == len(names):
             raise ValueError(f"`observables` must be distinct names, but is {observables!r}.")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from jaxuq._checks import as_scalar, is_traced, require
+from jaxuq._checks import as_scalar, as_vector, is_traced, require
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.moments.arguments import as_nodes, as_settings, as_terms
 from jaxuq.moments.choose import Discrepancy, Rule
@@ -20,6 +20,7 @@ from jaxuq.moments.path import cross_validate
 from jaxuq.moments.problem import Scalar, Terms
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.solve import Settings, Status
+from jaxuq.moments.target import Covariance
 
 
 class FitError(RuntimeError):
@@ -87,6 +88,7 @@ def moment_cost(
 
     It is convex in `means`, and infinite where no density has them. `jax.grad` gives its gradient.
     """
+    means = means if isinstance(means, Covariance) else as_vector(means, "means")
     fit = fit_moments(ensemble, means, lam=0, regulariser=regulariser, throw=False)
     reachable = fit.status != Status.INFEASIBLE
     return jnp.where(reachable, checked(fit, unless=~reachable).objective, jnp.inf)

@@ -55,7 +55,7 @@ def lam_path(
     if lams is not None:
         lams = as_vector(lams, "lams")
         lams = require(lams > 0, "`lams` must be positive.", lams)
-    folds = as_count(folds, "folds", minimum=2)
+    folds = min(as_count(folds, "folds", minimum=2), terms.m)
     return _path(as_nodes(ensemble), terms, lams, folds, as_settings(None, None))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxuq._checks import as_count, as_key, as_scalar, require, require_eager
+from jaxuq._checks import as_count, as_key, as_scalar, require, require_eager, require_fits
 from jaxuq._jax import divide, matmul
 from jaxuq.ensemble.ensemble import Model
 from jaxuq.ensemble.push_forward import push_forward
@@ -23,7 +23,7 @@ from jaxuq.moments.problem import Problem, Scalar, Terms
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.solve import Solution, Solver, Status
 from jaxuq.moments.whitening import whiten
-from jaxuq.priors.base import Prior
+from jaxuq.priors.base import Prior, as_prior
 
 _DEFAULT = optax.sgd(lambda step: 0.5 / jnp.sqrt(1 + step / 10))
 
@@ -71,6 +71,7 @@ def fit_stochastic(
     lam = as_scalar(lam, "lam")
     require(lam >= 0, "`lam` must not be negative.", None)
     batch, steps = as_count(batch, "batch"), as_count(steps, "steps", minimum=10)
+    require_fits((batch, as_prior(prior, "prior").dim), "batch")
     solver = _DEFAULT if solver is None else solver
     if not isinstance(solver, optax.GradientTransformation):
         raise TypeError(f"`solver` must be an Optax optimiser, but is {solver!r}.")

@@ -1,15 +1,17 @@
 """What every probability measure on the inputs can do."""
 
 import abc
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxuq._checks import as_count, as_key, as_points, as_vector, require, require_fits
+from jaxuq._checks import as_count, as_key, as_points, as_strings, as_vector, require, require_fits
 from jaxuq.priors.separable import Separable
 from jaxuq.priors.sobol import sobol, uniform
 from jaxuq.priors.special import inside_cube as inside_cube
@@ -28,6 +30,12 @@ class Prior(eqx.Module):
     """
 
     names: eqx.AbstractVar[tuple[str, ...]]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for method, argument in (("to_unit", "x"), ("from_unit", "unit")):
+            if method in vars(cls):
+                setattr(cls, method, _on_any_points(vars(cls)[method], argument))
 
     @property
     def dim(self) -> int:
@@ -104,6 +112,20 @@ class Prior(eqx.Module):
         return (self._sobol_nodes if method == "sobol" else self._sample)(as_key(key), n)
 
 
+def _on_any_points(on_rows: Callable[[Any, Rows], Rows], argument: str) -> Callable[..., Array]:
+    """Let a map that a subclass wrote for JAX rows take whatever `pdf` does."""
+
+    @functools.wraps(on_rows)
+    def on_points(self: Prior, *by_position: Any, **by_name: Any) -> Array:
+        (points,) = (*by_position, *by_name.values())
+        floats = isinstance(points, jax.Array) and jnp.issubdtype(points.dtype, jnp.floating)
+        if floats and points.shape[1:] == (self.dim,):
+            return on_rows(self, points)
+        return on_rows(self, as_points(points, argument, self.dim)[0]).reshape(np.shape(points))
+
+    return on_points
+
+
 @eqx.filter_jit
 def _draw_on_cube(prior: Prior, key: PRNGKeyArray, n: int, method: Method) -> Rows:
     if method != "sobol":
@@ -121,7 +143,7 @@ def as_names(names: str | Sequence[str] | None, dim: int) -> tuple[str, ...]:
     """Check one distinct name for each input. The default is x0, x1, and so on."""
     if names is None:
         return default_names(dim)
-    names = (names,) if isinstance(names, str) else tuple(names)
+    names = as_strings(names, "names")
     if len(names) != dim or not all(isinstance(name, str) for name in names):
         raise ValueError(f"`names` must be {dim} strings, one for each input, but is {names!r}.")
     if len(set(names)) < dim:
