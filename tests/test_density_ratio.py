@@ -50,7 +50,7 @@ def test_a_linear_gaussian_problem(ensemble, key):
     np.testing.assert_allclose(result.mode(), EXACT.mean, atol=0.06)
     x = EXACT.rvs(5, random_state=0)
     np.testing.assert_allclose(result.pdf(x), EXACT.pdf(x), rtol=0.02)
-    assert stats.kstest(result.sample(key, 30_000).sum(1), "norm", (1, 0.5)).pvalue > 0.01
+    assert stats.kstest(result.sample(key, 30_000).sum(1), stats.norm(1, 0.5).cdf).pvalue > 0.01
 
 
 def test_without_a_model_the_density_is_that_of_the_nearest_node(ensemble):

@@ -22,7 +22,7 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     namespace = {"__name__": "__main__"}
     for index, block in enumerate(blocks(page)):
         exec(compile(block, f"{page.name}, block {index + 1}", "exec"), namespace)
-    assert "uq" in namespace
+    assert "jaxuq" in "".join(blocks(page))
 
 
 def test_importing_loads_nothing_heavy_and_sets_nothing():

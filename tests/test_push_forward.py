@@ -1,5 +1,7 @@
 import _thread
 import dataclasses
+import gc
+import itertools
 import threading
 
 import diffrax
@@ -121,20 +123,22 @@ def test_new_arrays_and_counts_do_not_trace_again(backend):
     assert len(traces) == first
 
 
-def test_ctrl_c_stops_every_thread(monkeypatch):
-    run_block, calls = backends.run_block, []
+def test_ctrl_c_stops_every_thread(monkeypatch, request):
+    run_block, calls = backends.run_block, itertools.count(1)
 
     def interrupted(*arguments):
-        calls.append(None)
-        if len(calls) == 4:
+        if next(calls) == 4:
             _thread.interrupt_main()
         return run_block(*arguments)
 
     monkeypatch.setattr(backends, "run_block", interrupted)
     x, threads = np.zeros(4_000_000), threading.active_count()
+    # Python drops an interrupt that lands inside JAX's garbage-collection hook.
+    request.addfinalizer(gc.enable)
+    gc.disable()
     with pytest.raises(KeyboardInterrupt):
         uq.push_forward(EXPLODING.resolved(stiff=False), x, backend="diffrax")
-    assert len(calls) < 50 and threading.active_count() <= threads
+    assert next(calls) < 50 and threading.active_count() <= threads
 
 
 def test_the_driver_for_accelerators_keeps_rows_as_jax_arrays(monkeypatch):
