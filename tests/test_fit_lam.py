@@ -77,3 +77,28 @@ def test_the_path_and_cross_validation_match_separate_fits():
     assert path.cv[9] == pytest.approx(float(missed))
     chosen = uq.fit_moments(ensemble, y, sigma=0.02, lam="cv").lam
     assert path.cv[path.lam == chosen] <= 1.01 * path.cv.min()
+
+
+def growth(x):
+    """Logistic growth with and without a drug, whose variances span many decades."""
+    rate, capacity, kill = x.T[:, :, None]
+    nets, times = (rate, rate - kill), np.array([0, 1, 2, 4, 7, 10])
+    return np.hstack(
+        [np.exp(a * times) / (1 + rate / capacity * np.expm1(a * times) / a) for a in nets]
+    )
+
+
+def test_rounding_passes_neither_for_a_fit_nor_for_bad_data(float32, key):
+    x = np.asarray(uq.LogBox([0.2, 20, 0.1], [3, 2000, 2]).nodes(key, 2**14), float)
+    ensemble, chi2 = uq.Ensemble(x, growth(x)), []
+    for seed in range(24):
+        random, n = np.random.default_rng(seed), (100, 300, 1000)[seed % 3]
+        readings = growth(random.lognormal(np.log([0.8, 200, 0.5]), [0.15, 0.3, 0.2], (n, 3)))
+        readings *= random.normal(1, 0.08, readings.shape)
+        summary = uq.Summary(readings.mean(0), readings.std(0, ddof=1), n, relative_noise=0.08)
+        fit = uq.fit_moments(ensemble, summary, throw=False)
+        assert fit.status != uq.Status.INCONSISTENT
+        chi2 += [float(fit.chi2)] if fit.converged else []
+    assert len(chi2) >= 8 and min(chi2) > 0.8 * 24
+    unreachable = uq.Summary(growth(x[:1])[0] + 1e4, 1e3, 10)
+    assert uq.fit_moments(ensemble, unreachable, throw=False).status == uq.Status.INCONSISTENT

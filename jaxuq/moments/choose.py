@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float
+from scipy.special import chdtri
 
 from jaxuq import _weighted
 from jaxuq._checks import as_scalar, require
-from jaxuq._jax import matmul
+from jaxuq._jax import divide, matmul
 from jaxuq.moments.problem import Problem, Scalar
 from jaxuq.moments.solve import Solution, Solver, Status
 
 Weights = Float[Array, " n"]
 _DECADE = 2.302585092994046
 _MAX_SOLVES = 60
+_MOST_EXCESS = 0.2
 
 
 class Discrepancy(eqx.Module):
@@ -68,6 +70,19 @@ def chi_squared(problem: Problem, weights: Weights) -> Scalar:
     return 2 * problem.loss(matmul(weights, problem.z))
 
 
+def most_chi2(m: int) -> float:
+    """The 99.9% point of χ², past which a fit lies outside its error bars."""
+    return float(chdtri(m, 1e-3))
+
+
+def _floor_of_chi2(problem: Problem, weights: Weights) -> Scalar:
+    """No density's χ² is less, since every node misses by this much along these weights' miss."""
+    miss = problem.offset + problem.scale * matmul(weights, problem.z)
+    along = matmul(problem.offset, miss) + matmul(problem.z, problem.scale * miss)
+    nearest = along.min(where=problem.weights > 0, initial=jnp.inf)
+    return divide(jnp.maximum(nearest, 0), jnp.linalg.norm(miss)) ** 2
+
+
 def lam_near_prior(problem: Problem) -> Scalar:
     """A λ that moves the density only a little from the prior."""
     m = problem.terms.m
@@ -92,19 +107,21 @@ def choose_lam(solver: Solver, rule: Rule) -> Choice:
         solution = solver(jnp.exp(log_lam), state.solution)
         weights = weights_of(solution)
         room = 2 * jnp.exp(log_lam) * solver.room_to_improve(solution)
-        at_least = room <= 1e-3 * jnp.maximum(chi_squared(problem, weights), m)
+        chi2 = chi_squared(problem, weights).astype(top.dtype)
+        at_least = room <= 1e-3 * jnp.maximum(chi2, m)
         if isinstance(rule, TargetESS):
-            at_least = room <= 1e-6 * chi_squared(problem, weights)
+            at_least = room <= 1e-6 * chi2
         done = rule.reached(problem, weights) | at_least | (state.solves >= _MAX_SOLVES)
-        new = _Descent(log_lam, solution, done, state.solves + 1)
+        new = _Descent(log_lam, solution, done, state.solves + 1, chi2, state.chi2 - chi2, no)
         # Running out of digits is no failure while an earlier point of the path stands.
         keep_last = (solution.status == Status.IMPRECISE) & (state.solves > 0)
         new = new._replace(done=done | (solution.status != Status.CONVERGED))
-        return optax.tree.where(keep_last, state._replace(done=jnp.bool_(True)), new)  # pyright: ignore
+        return optax.tree.where(keep_last, state._replace(done=~no, cut_short=~no), new)  # pyright: ignore
 
-    start = _Descent(top, solver.cold_start(jnp.exp(top)), jnp.bool_(False), jnp.int32(0))
-    log_lam, solution, *_ = jax.lax.while_loop(lambda s: ~s.done, descend, start)
-    best = weights_of(solution)
+    no, far = jnp.bool_(False), jnp.full_like(top, jnp.inf)
+    start = _Descent(top, solver.cold_start(jnp.exp(top)), no, jnp.int32(0), far, far, no)
+    last = jax.lax.while_loop(lambda s: ~s.done, descend, start)
+    log_lam, solution, best = last.log_lam, last.solution, weights_of(last.solution)
     lowest = rule.excess(problem, best, best)
     tolerance = jnp.finfo(lowest.dtype).eps ** 0.5
     # A constraint moves the density even at λ = ∞, so the search has to find that case itself.
@@ -141,7 +158,18 @@ def choose_lam(solver: Solver, rule: Rule) -> Choice:
     root = _Root(log_lam, solution, lowest, low, high, jnp.int32(0))
     root = jax.lax.while_loop(unfinished, narrow, root)
     binding = (lowest < 0) & jnp.isfinite(root.log_lam)
-    return Choice(jnp.exp(root.log_lam), root.solution, best, binding)
+    # Rounding shows as a bracket that closes away from the aim, or as a path that ends while χ² is
+    # too high and still falling fast, so that its end says nothing of the least χ².
+    spoilt = binding & (jnp.abs(root.excess) > _MOST_EXCESS)
+    if isinstance(rule, Discrepancy):
+        spoilt |= last.cut_short & (last.chi2 > m) & (last.fall > 2 * _margin(m) * last.chi2 / m)
+        if problem.terms.smooth:
+            # A solver that has stalled also looks like one that has reached the least χ².
+            unproven = _floor_of_chi2(problem, best) < jnp.minimum(m, last.chi2 / 4)
+            spoilt |= (last.chi2 > most_chi2(m)) & unproven
+    status = root.solution.status
+    status = jnp.where(spoilt & (status == Status.CONVERGED), Status.IMPRECISE.value, status)
+    return Choice(jnp.exp(root.log_lam), root.solution._replace(status=status), best, binding)
 
 
 class _Descent(NamedTuple):
@@ -149,6 +177,11 @@ class _Descent(NamedTuple):
     solution: Solution
     done: Array
     solves: Array
+    chi2: Scalar
+    fall: Scalar
+    """How much the last decade of λ took off χ²."""
+    cut_short: Array
+    """Whether the next solve ran out of digits."""
 
 
 class _Root(NamedTuple):

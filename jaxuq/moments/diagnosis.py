@@ -1,12 +1,11 @@
 """Say in words how a fit went."""
 
 import numpy as np
-from scipy.special import chdtri
 
 from jaxuq._report import Report, Table, describe_inputs, few_nodes
 from jaxuq.distribution import Distribution
 from jaxuq.ensemble.ensemble import Ensemble
-from jaxuq.moments.choose import Discrepancy, Rule
+from jaxuq.moments.choose import Discrepancy, Rule, most_chi2
 from jaxuq.moments.kernel import Outcome
 from jaxuq.moments.problem import Terms
 from jaxuq.moments.solve import Status
@@ -80,7 +79,7 @@ def _doubts_of_solve(
         reason = "fits within the error bars" if by_errors else "has too few effective nodes"
         found.append(f"The prior already {reason}, so it is the answer, with λ = ∞.")
     judged = terms.target.sigma is not None and not by_errors and not found
-    if judged and outcome.chi2 > chdtri(terms.m, 1e-3):
+    if judged and outcome.chi2 > most_chi2(terms.m):
         worst = _worst(terms.target.labels, np.asarray(outcome.residuals), " standard errors")
         found.append(f"At this λ the fit lies outside the error bars, with {worst}.")
     return found + few_nodes(ensemble, outcome.weights)

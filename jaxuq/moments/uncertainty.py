@@ -62,7 +62,7 @@ def _replicate(fit: MomentFit, key: PRNGKeyArray, highest: Float[Array, ""]) -> 
     """Fit moved data. Where the digits run out at this λ, raise it, but not past `highest`."""
     terms = eqx.tree_at(lambda terms: terms.target.y, fit.terms, _resampled(fit.terms.target, key))
     replicate = solve_terms(fit.ensemble, terms, fit.lam, as_settings(None, None), fit)
-    while replicate.status == Status.IMPRECISE and replicate.lam < highest:
+    while int(replicate.status) in (Status.IMPRECISE, Status.MAX_STEPS) and replicate.lam < highest:
         lam = jnp.minimum(3 * replicate.lam, highest)
         replicate = solve_terms(fit.ensemble, terms, lam, as_settings(None, None))
     # Moved data may have no exact match, and the nearest density then stands for them.
