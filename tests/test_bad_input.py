@@ -163,6 +163,13 @@ def test_one_point_or_a_scalar_stands_for_a_batch_or_a_vector():
     )
 
 
+def test_labelled_points_are_read_by_name():
+    prior = uq.Box([0, 10], [1, 14], names=["a", "b"])
+    frame = pd.DataFrame({"b": [11.0], "weight": [7.0], "a": [0.5]})
+    np.testing.assert_allclose(prior.pdf(frame), [0.25])
+    np.testing.assert_allclose(prior.to_unit(frame.iloc[0]), [0.5, 0.25])
+
+
 def test_names_must_be_strings():
     with pytest.raises(TypeError, match="`names`"):
         uq.Box(0, 1, names=3)
