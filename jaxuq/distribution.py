@@ -212,6 +212,9 @@ class Distribution(Prior):
     def __str__(self) -> str:
         return repr(self) if is_traced(self) or self.weights.ndim > 1 else self._report().text()
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
     def _repr_html_(self) -> str | None:
         return None if self.weights.ndim > 1 else self._report().html()
 

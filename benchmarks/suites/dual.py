@@ -3,7 +3,8 @@
 `fit_moments` on the flow network's 20 readouts with λ = 10⁻³, including whitening and the result.
 The error is the sum of absolute differences from the weights that Clarabel gives at tolerances of
 1e-12, or Newton's method where Clarabel is not run. Clarabel's time is its own, without cvxpy's.
-empirical_calibration is given our misfit as its `l2_norm`, which makes its problem ours.
+empirical_calibration is given our misfit as its `l2_norm`, which makes its problem ours. Whether it
+converges depends on rounding, so it is timed on an order of the nodes that it solves, if any.
 """
 
 import importlib.util
@@ -19,6 +20,7 @@ from benchmarks.harness import Row, measure, skipped
 from jaxuq.problems import flow
 
 DTYPES = ("float64", "float32")
+ORDERS = 40
 
 
 def clarabel(u: np.ndarray, y: np.ndarray, **tolerances: float) -> tuple[np.ndarray, float]:
@@ -85,8 +87,14 @@ def calibration(case: str, u: np.ndarray, y: np.ndarray, misfit: Any, error: Any
         return skipped(case, who, "not installed")
     import empirical_calibration
 
-    def calibrate() -> tuple[np.ndarray, bool]:
-        return empirical_calibration.calibrate(u, y[None], l2_norm=float(misfit))
+    def calibrate(rows: np.ndarray) -> np.ndarray:
+        return empirical_calibration.calibrate(rows, y[None], l2_norm=float(misfit))[0]
 
-    note = "" if calibrate()[1] else "reports failure"
-    return measure(case, who, calibrate, error=lambda result: error(result[0]), note=note)
+    random = np.random.default_rng(0)
+    orders = [random.permutation(len(u)) for _ in range(ORDERS if len(u) <= 10**4 else 3)]
+    solved = [order for order in orders if error(calibrate(u[order])[order.argsort()]) < 1e-3]
+    order = (solved or orders)[0]
+    rows, note = u[order], f"solves {len(solved)} of {len(orders)} orders of the nodes"
+    return measure(
+        case, who, lambda: calibrate(rows), error=lambda w: error(w[order.argsort()]), note=note
+    )
