@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxuq.data import Arms, Labelled, Summary, cubature, read_measurements
+from jaxuq.data import Arms, Labelled, Summary, read_measurements
 from jaxuq.design import Selection, jacobians, scaling, select_qois, skewness
 from jaxuq.distribution import Distribution
-from jaxuq.ensemble import Ensemble, push_forward
+from jaxuq.ensemble import Ensemble, cubature, push_forward
 from jaxuq.files import load, save, virtual_population
 from jaxuq.inversion import DensityRatio, Inversion, density_ratio, invert
 from jaxuq.metrics import (

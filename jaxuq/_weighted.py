@@ -36,7 +36,11 @@ def cov(weights: Weights, rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
 
 @jax.jit
 def std(weights: Weights, rows: Float[Array, "n d"]) -> Float[Array, " d"]:
-    return safe_sqrt(mean(weights, (_masked(weights, rows) - mean(weights, rows)) ** 2))
+    centred = _masked(weights, rows) - mean(weights, rows)
+    # In float32 the squares of very small or large units would leave the range.
+    unit = jax.lax.stop_gradient(matmul(weights, jnp.abs(centred)))
+    unit = jnp.where(unit > 0, unit, 1)
+    return unit * safe_sqrt(matmul(weights, _masked(weights, (centred / unit) ** 2)))
 
 
 @jax.jit

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq import _weighted
@@ -24,7 +25,7 @@ from jaxuq._checks import (
 from jaxuq._jax import divide
 from jaxuq._report import Report, describe_inputs, few_nodes
 from jaxuq.ensemble.ensemble import Ensemble
-from jaxuq.priors.base import Prior, Rows
+from jaxuq.priors.base import Prior, Rows, by_name
 from jaxuq.priors.proposal import Proposal, Ratio, rejection_sample
 
 _divide = jax.jit(divide)
@@ -52,7 +53,7 @@ class Region(eqx.Module):
 
     def contains(self, x: Any) -> Bool[Array, "*batch"]:
         """Whether one point, or each of a batch, lies in the region."""
-        rows, batch = as_points(x, "x", self.distribution.dim)
+        rows, batch = as_points(by_name(x, self.distribution.names), "x", self.distribution.dim)
         log_prob = self.distribution._relative_log_prob(jnp.vstack([self.edge, rows]))
         return _at_least(log_prob[1:], log_prob[0]).reshape(batch)
 
@@ -297,7 +298,7 @@ class Distribution(Prior):
     def _index_of(self, which: int | str) -> int:
         if isinstance(which, str) and which in self.names:
             return self.names.index(which)
-        if not isinstance(which, str) and jnp.ndim(which) == 0 and which in range(self.dim):
+        if not isinstance(which, str) and np.ndim(which) == 0 and which in range(self.dim):
             return int(which)
         raise ValueError(
             f"`which` must be one of {self.names} or a position below {self.dim}, but is {which!r}."

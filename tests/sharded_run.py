@@ -1,5 +1,6 @@
 """Run by test_sharding.py, as one of `processes`: compare all devices with one."""
 
+import re
 import sys
 
 import jax
@@ -47,6 +48,13 @@ uneven = uq.push_forward(jax.numpy.sin, prior, 1001, key=key)
 assert_same(uneven.u, np.sin(prior.nodes(key, 1001)), 1e-9)
 
 if processes == 1:
+    # The fit exchanges gradients and Hessians, and nothing with a row for each node.
+    program = jax.jit(lambda e: uq.fit_moments(e, [0.5, 0.4], lam=1e-2).mean()).lower(split)
+    exchanges = re.findall(
+        r"= (.*) (?:all-gather|all-reduce|all-to-all)\(", program.compile().as_text()
+    )
+    assert exchanges and not any(re.search(r"\b(500|2000)\b", shape) for shape in exchanges)
+
     decay = uq.ODEModel(lambda t, y, x: -x * y, 1, 1, solver=diffrax.Tsit5())
 
     def mean(upper):

@@ -11,6 +11,7 @@ from moment_cases import PRIOR, N, decay, decay_case
 import jaxuq as uq
 from jaxuq.moments import uncertainty
 from jaxuq.moments.arguments import as_nodes
+from jaxuq.prediction import Prediction
 from jaxuq.problems import pharmacokinetics
 
 
@@ -150,3 +151,9 @@ def test_fifty_simulated_studies(key):
     print(f"coverage {np.mean(covered):.3f}")
     assert np.median(ratios) == pytest.approx(1, abs=0.25)
     assert 0.8 <= np.mean(covered) <= 0.97
+
+
+@pytest.mark.parametrize("unit", [1e-25, 1e25])
+def test_a_spread_in_extreme_units_survives_float32(float32, unit):
+    u = np.float32(unit) * np.array([[1], [3]], np.float32)
+    assert Prediction(u, jnp.full(2, 0.5), 0.0).std() == pytest.approx(unit, 1e-6, 0)

@@ -102,3 +102,22 @@ def test_rounding_passes_neither_for_a_fit_nor_for_bad_data(float32, key):
     assert len(chi2) >= 8 and min(chi2) > 0.8 * 24
     unreachable = uq.Summary(growth(x[:1])[0] + 1e4, 1e3, 10)
     assert uq.fit_moments(ensemble, unreachable, throw=False).status == uq.Status.INCONSISTENT
+
+
+def test_float32_gives_the_x64_fit_or_says_that_it_cannot(key, request):
+    x = np.asarray(uq.LogBox([0.2, 20, 0.1], [3, 2000, 2]).nodes(key, 2**14))
+    random, u = np.random.default_rng(0), growth(x)
+    truths = random.lognormal(np.log([0.8, 200, 0.5]), [0.15, 0.3, 0.2], (10, 30, 3))
+    studies = [growth(truth) * random.normal(1, 0.08, (30, u.shape[1])) for truth in truths]
+
+    def fits():
+        ensemble = uq.Ensemble(x, u)
+        for readings in studies:
+            summary = uq.Summary(readings.mean(0), readings.std(0), 30, relative_noise=0.08)
+            for lam in (1, 0.1, 0.01):
+                yield uq.fit_moments(ensemble, summary, lam=lam, throw=False)
+
+    expected = [np.asarray(fit.weights) for fit in fits()]
+    request.getfixturevalue("float32")
+    errors = [distance(a, b) for a, b in zip(fits(), expected, strict=True) if a.converged]
+    assert len(errors) >= 5 and max(errors) < 0.03

@@ -171,3 +171,11 @@ def test_a_failed_call_says_why_and_is_nan_under_jit():
 def test_bad_arguments_are_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         uq.ODEModel(**{"field": decay, "y0": [1, 2], "ts": [1], **options})(1)
+
+
+def test_a_transposed_table_of_observables_is_refused():
+    model = uq.ODEModel(
+        lambda t, y, x: -y, [1, 2], [1, 2, 4], observe=lambda ys, x: ys.T, observables=["a", "b"]
+    )
+    with pytest.raises(ValueError, match="a row for each of the 3 times"):
+        model(1.0)

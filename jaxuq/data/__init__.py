@@ -1,8 +1,7 @@
 """Tables in, results out."""
 
-from jaxuq.data.cubature import cubature
 from jaxuq.data.labelled import Arms, Labelled
 from jaxuq.data.read import read_measurements
 from jaxuq.summary import Summary
 
-__all__ = ["Arms", "Labelled", "Summary", "cubature", "read_measurements"]
+__all__ = ["Arms", "Labelled", "Summary", "read_measurements"]

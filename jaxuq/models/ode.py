@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.errors import ConcretizationTypeError, TracerArrayConversionError
 from jaxtyping import Array, Float, Int
 
-from jaxuq._checks import as_count, as_scalar, as_vector, is_traced, require
+from jaxuq._checks import as_count, as_scalar, as_strings, as_vector, is_traced, require
 from jaxuq._jax import Packed
 from jaxuq.models.closures import Traced
 from jaxuq.models.events import Event, Schedule, changes_field
@@ -106,7 +106,13 @@ class ODEModel(eqx.Module):
         self, ys: Float[Array, "times states"], status: Int[Array, ""], x: Float[Array, " d"]
     ) -> tuple[Float[Array, " q"], Int[Array, ""]]:
         """Turn the states at `ts` and the solver's status into what `solve` returns."""
-        u = jnp.ravel(jnp.asarray(ys if self.observe is None else self.observe(ys, x), x.dtype))
+        table = jnp.asarray(ys if self.observe is None else self.observe(ys, x), x.dtype)
+        u = jnp.ravel(table)
+        if self.observables is not None and table.squeeze().ndim > 1 and len(table) != self.ts.size:
+            raise ValueError(
+                f"`observe` gives shape {table.shape}, but with `observables` it needs a row for "
+                f"each of the {self.ts.size} times."
+            )
         if self.observables is not None and u.size != self.ts.size * len(self.observables):
             raise ValueError(
                 f"`observables` has {len(self.observables)} names for each of {self.ts.size} "
@@ -229,7 +235,7 @@ def _as_atol(atol: Any) -> Array | None:
 def _as_observables(names: Any) -> tuple[str, ...] | None:
     if names is None:
         return None
-    names = (names,) if isinstance(names, str) else tuple(names)
+    names = as_strings(names, "observables")
     if not all(isinstance(name, str) for name in names) or not 0 < len(set(names)) == len(names):
         raise ValueError(f"`observables` must be distinct strings, but is {names!r}.")
     return tuple(map(str, names))

@@ -32,6 +32,7 @@ class ReactionNetwork(eqx.Module):
     field: MassAction = eqx.field(static=True)
 
     def __init__(self, species: Sequence[str], reactions: Sequence[Reaction], rates: Any) -> None:
+        rates = as_vector(rates, "rates")
         self.rates = require(rates >= 0, "`rates` must not be negative.", rates)
         self.species, self.field = tuple(species), MassAction(species, reactions)
         seen, equations = Counter[str](), []

@@ -113,7 +113,9 @@ def checked(fit: MomentFit, unless: Any = False) -> MomentFit:
     if is_traced(fit.status):
         failed = ~fit.converged & ~jnp.asarray(unless)
         messages = [f"The fit's status is {status.name}. {_ADVICE}" for status in Status]
-        outcome = eqx.branched_error_if(fit.outcome, failed, fit.status, messages)
+        status = eqx.branched_error_if(fit.status, failed, fit.status, messages)
+        # Every output waits for the check, and sharded weights stay where they are.
+        outcome = jax.tree.map(lambda leaf: jnp.where(status < 0, 0, leaf), fit.outcome)
         return MomentFit(fit.ensemble, fit.terms, fit.rule, outcome)
     status = int(fit.status)
     if status == Status.CONVERGED or unless:

@@ -46,7 +46,7 @@ def scores_of(z: Float[Array, "n k"], multipliers: Vector, idle: Vector) -> Scor
 @jax.custom_jvp
 def differentiable(inputs: Inputs, found: Found) -> Optimum:
     """The optimum that was found, with its derivatives of every order attached."""
-    return _as_found(jax.lax.stop_gradient(inputs.problem), found)
+    return as_found(jax.lax.stop_gradient(inputs.problem), found)
 
 
 @differentiable.defjvp
@@ -59,7 +59,7 @@ def _optimum_jvp(primals: tuple[Inputs, Found], tangents: tuple[Inputs, Found]) 
     return jax.jvp(optimum, (inputs,), (tangents[0],))
 
 
-def _as_found(problem: Problem, found: Found) -> Optimum:
+def as_found(problem: Problem, found: Found) -> Optimum:
     (lam, solution, *_), basis = found.choice, found.basis
     ridge = jnp.where(lam > 0, scaled_lam(problem, lam) + solution.softness, jnp.inf)
     idle = -basis.null_part(problem.offset / problem.scale) / ridge
@@ -70,7 +70,7 @@ def _as_found(problem: Problem, found: Found) -> Optimum:
 def _shifted(shift: Array, inputs: Inputs, found: Found) -> Optimum:
     """The point at `shift` in (log λ, η, variables) from the one found."""
     problem, frozen = inputs.problem, jax.lax.stop_gradient(inputs.problem)
-    lam, eta, multipliers, idle, scores = _as_found(frozen, found)
+    lam, eta, multipliers, idle, scores = as_found(frozen, found)
     moved, moved_idle = matmul(found.basis.live, shift[2:]), matmul(found.basis.null, shift[2:])
     scores += shift[1] + matmul(problem.z, moved)
     scores += matmul(problem.z - frozen.z, multipliers + idle + moved_idle)

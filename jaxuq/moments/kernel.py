@@ -7,12 +7,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
-from scipy.special import chdtri
 
 from jaxuq import _weighted
 from jaxuq._jax import divide, matmul
-from jaxuq.moments import sums
-from jaxuq.moments.choose import Choice, Discrepancy, Rule, chi_squared, choose_lam
+from jaxuq.moments.audit import Verdict, audit
+from jaxuq.moments.choose import Choice, Discrepancy, Rule, chi_squared, choose_lam, most_chi2
 from jaxuq.moments.implicit import Found, Inputs, Optimum, differentiable, scores_of
 from jaxuq.moments.problem import Problem, Scalar, Terms, Vector
 from jaxuq.moments.solve import Settings, Solver, Status
@@ -67,15 +66,15 @@ def fit_kernel(
     exact = jnp.bool_(False) if isinstance(lam, Rule) else lam == 0
     problem = Problem.build(terms, *nodes[:4], exact=exact, model_error=nodes.model_error)
     basis = whiten(problem)
-    choice = _search(*jax.lax.stop_gradient((problem, basis, lam, start)), settings)
+    choice, verdict = _search(*jax.lax.stop_gradient((problem, basis, lam, start)), settings)
     optimum = differentiable(Inputs(problem, lam), Found(choice, basis))
-    outcome = outcome_of(nodes, problem, optimum, choice)
+    outcome = outcome_of(nodes, problem, optimum, choice, verdict)
     status = outcome.status
     if isinstance(lam, Discrepancy):
         fine = status == Status.CONVERGED
         collapsed = (_weighted.ess(outcome.weights) < FEWEST_NODES) & jnp.isfinite(choice.lam)
         status = jnp.where(fine & collapsed, Status.COLLAPSED.value, status)
-        inconsistent = outcome.least_chi2 > chdtri(terms.m, 1e-3)
+        inconsistent = outcome.least_chi2 > most_chi2(terms.m)
         status = jnp.where(fine & inconsistent, Status.INCONSISTENT.value, status)
     return outcome._replace(status=jnp.where(valid, status, Status.INVALID.value))
 
@@ -92,8 +91,8 @@ def _make_harmless(terms: Terms, lam: Any) -> tuple[Array, Terms, Any]:
 
 def _search(
     problem: Problem, basis: Basis, lam: Any, start: Score | None, settings: Settings
-) -> Choice:
-    def search(solver: Solver, lam: Any, start: Score | None) -> Choice:
+) -> tuple[Choice, Verdict]:
+    def choose(solver: Solver, lam: Any, start: Score | None) -> Choice:
         if isinstance(lam, Rule):
             return choose_lam(solver, lam)
         solution = solver.cold_start(lam)
@@ -101,6 +100,10 @@ def _search(
             solution = solution._replace(params=_warm_params(solver, start, solution.params))
         solution = solver(lam, solution)
         return Choice(lam, solution, solver.problem.node_weights(solution.scores), jnp.bool_(False))
+
+    def search(solver: Solver, lam: Any, start: Score | None) -> tuple[Choice, Verdict]:
+        choice = choose(solver, lam, start)
+        return choice, audit(solver.problem, Found(choice, solver.basis))
 
     if jax.default_backend() == "cpu":
         # A batch would wait for its slowest member at every step, and fall out of the cache.
@@ -116,7 +119,9 @@ def _warm_params(solver: Solver, start: Score, cold: Array) -> Array:
     return jnp.where(jnp.isfinite(params).all(), params, cold)
 
 
-def outcome_of(nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice) -> Outcome:
+def outcome_of(
+    nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice, verdict: Verdict
+) -> Outcome:
     terms, lam, regulariser = problem.terms, optimum.lam, problem.terms.regulariser
     # A failed solve may leave no density at all.
     usable = matmul(problem.weights, regulariser.density(optimum.scores)) > 0
@@ -139,16 +144,6 @@ def outcome_of(nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice)
     gap = roughness + matmul(problem.weights, regulariser.conjugate(scores) - density * scores)
     gap += loss_over_lam(means) - loss_over_lam(preferred) + matmul(multipliers, means - preferred)
 
-    nearest, eps = problem.nearest_exact(means), jnp.finfo(means.dtype).eps
-    allowed = 30 * problem.noise + 10 * eps**0.7 * problem.spread
-    hard, frozen = problem.hard_columns(lam), jax.lax.stop_gradient((weights, problem.z, means))
-    variance = jax.lax.cond(hard.any(), _variance, lambda *_: jnp.zeros_like(allowed), *frozen)
-    violated = hard & (jnp.abs(means - nearest) > allowed + 3 * jnp.sqrt(eps * variance))
-    status = choice.solution.status
-    status = jnp.where(
-        (status == Status.CONVERGED) & violated.any(), Status.INFEASIBLE.value, status
-    )
-
     target, predicted = terms.target, matmul(weights, nodes.u)
     if target.of_inputs:
         predicted = _weighted.mean(weights, nodes.x)
@@ -160,15 +155,11 @@ def outcome_of(nodes: Nodes, problem: Problem, optimum: Optimum, choice: Choice)
         lam=lam,
         predicted=predicted,
         residuals=target.correlate((problem.offset + problem.scale * means)[: terms.m]),
-        violation=jnp.where(violated, (means - nearest) * problem.scale, 0),
+        violation=verdict.violation,
         chi2=2 * problem.loss(means),
         least_chi2=chi_squared(problem, choice.best),
         objective=roughness + loss_over_lam(means),
         gap=jax.lax.stop_gradient(jnp.abs(gap)),
-        status=status,
+        status=verdict.status,
         steps=choice.solution.steps,
     )
-
-
-def _variance(weights: Array, z: Array, means: Vector) -> Vector:
-    return sums.mean(weights, z, lambda rows: (rows - means) ** 2)

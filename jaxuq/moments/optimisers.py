@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from jaxuq._checks import require
 from jaxuq._jax import matmul
 from jaxuq.moments.dual import Dual, Metric, Params, Scores
 
@@ -78,6 +79,7 @@ def nesterov() -> optax.GradientTransformationExtraArgs:
 @cache
 def sgd(learning_rate: float = 1.0) -> optax.GradientTransformationExtraArgs:
     """`optax.sgd` on the whole ensemble's gradient. `fit_stochastic` draws fresh batches."""
+    require(learning_rate > 0, f"`learning_rate` must be positive, but is {learning_rate}.", None)
     return as_optimiser(optax.sgd(learning_rate))
 
 

@@ -178,12 +178,14 @@ def _judge_round(dual: Dual, run: _Run, before: _Rounds) -> _Rounds:
         (room < 0.3 * misfit) & (misfit > 1) & ((dual.lam == 0) | (not problem.terms.smooth))
     )
     passable = tight | nearest | unreachable | jnp.all(slack <= eps**0.5 * spread + eps**0.7)
+    limit = max(eps**0.25, 1e-3) * problem.terms.regulariser.size(problem.weights, run.scores)
+    # A run that ended by stalling has only the digits of its last decrement.
+    passable &= metric.decrement(run.gradient) < limit
     status = jnp.where(passable, Status.CONVERGED.value, Status.IMPRECISE.value)
     status = jnp.where(run.converged, status, Status.MAX_STEPS.value).astype(jnp.int32)
     solution = Solution(run.params, run.scores, anchor, dual.softness, status, steps)
 
-    size = problem.terms.regulariser.size(problem.weights, run.scores)
-    sound = (metric.rounding < max(eps**0.25, 1e-3) * size) & ~_lost(run)
+    sound = (metric.rounding < limit) & ~_lost(run)
     solution: Any = optax.tree.where(sound, solution, before.solution._replace(steps=steps))
     softness = dual.softness / jnp.where(run.steps <= 2, 1e3, 1e2).astype(slack.dtype)
     softness = jnp.where(softness < (dual.ridge - dual.softness) / 10, 0, softness)

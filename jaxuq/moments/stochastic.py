@@ -14,6 +14,7 @@ from jaxuq._jax import divide, matmul
 from jaxuq.ensemble.ensemble import Model
 from jaxuq.ensemble.push_forward import push_forward
 from jaxuq.moments.arguments import as_nodes, as_settings, as_terms
+from jaxuq.moments.audit import audit
 from jaxuq.moments.choose import Choice
 from jaxuq.moments.dual import Dual, Params
 from jaxuq.moments.fit import checked
@@ -144,5 +145,6 @@ def _finish(nodes: Nodes, frame: _Frame, sums: Float[Array, "3 k"], count: int) 
 def _outcome(nodes: Nodes, dual: Dual, solution: Solution) -> Outcome:
     problem = dual.problem
     choice = Choice(dual.lam, solution, problem.node_weights(solution.scores), jnp.bool_(False))
-    optimum = differentiable(Inputs(problem, dual.lam), Found(choice, dual.basis))
-    return outcome_of(nodes, problem, optimum, choice)
+    found = Found(choice, dual.basis)
+    optimum = differentiable(Inputs(problem, dual.lam), found)
+    return outcome_of(nodes, problem, optimum, choice, audit(problem, found))

@@ -89,7 +89,7 @@ class Prior(eqx.Module):
 
     def log_prob(self, x: Any) -> Float[Array, "*batch"]:
         """The log of the Lebesgue density at one point or a batch: -inf off the support."""
-        rows, batch = as_points(_by_name(x, self.names), "x", self.dim)
+        rows, batch = as_points(by_name(x, self.names), "x", self.dim)
         return self._log_prob(rows).reshape(batch)
 
     def pdf(self, x: Any) -> Float[Array, "*batch"]:
@@ -112,7 +112,7 @@ class Prior(eqx.Module):
         return (self._sobol_nodes if method == "sobol" else self._sample)(as_key(key), n)
 
 
-def _by_name(points: Any, names: tuple[str, ...]) -> Any:
+def by_name(points: Any, names: tuple[str, ...]) -> Any:
     """A pandas object that labels every input gives them by name, and not by position."""
     labelled = hasattr(points, "iloc") and set(names) <= set(points.keys())
     return points[list(names)] if labelled else points
@@ -122,12 +122,12 @@ def _on_any_points(on_rows: Callable[[Any, Rows], Rows], argument: str) -> Calla
     """Let a map that a subclass wrote for JAX rows take whatever `pdf` does."""
 
     @functools.wraps(on_rows)
-    def on_points(self: Prior, *by_position: Any, **by_name: Any) -> Array:
-        (points,) = (*by_position, *by_name.values())
+    def on_points(self: Prior, *by_position: Any, **by_keyword: Any) -> Array:
+        (points,) = (*by_position, *by_keyword.values())
         floats = isinstance(points, jax.Array) and jnp.issubdtype(points.dtype, jnp.floating)
         if floats and points.shape[1:] == (self.dim,):
             return on_rows(self, points)
-        points = _by_name(points, self.names)
+        points = by_name(points, self.names)
         return on_rows(self, as_points(points, argument, self.dim)[0]).reshape(np.shape(points))
 
     return on_points
