@@ -40,13 +40,14 @@ def measure(
     `error` scores the call's result. `scale` multiplies the times of a peer that was given only
     part of the work, which `note` should say.
     """
-    _reset_peak_memory()
     first, result = _timed(call)
+    score = None if error is None else float(error(result))
+    del result
+    _reset_peak_memory()
     times = [_timed(call)[0]]
     while sum(times) < 1 and len(times) < 200:
         times.append(_timed(call)[0])
     peak = _peak_memory_mb()
-    score = None if error is None else float(error(result))
     return Row(case, who, statistics.median(times) * scale, first * scale, score, peak, note)
 
 

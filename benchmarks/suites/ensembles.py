@@ -58,7 +58,8 @@ def compare(case: ode_models.Case) -> Iterator[Row]:
     rows, target = 256 if case.name == "propane" else case.n, default.error or 0.0
     who = "jaxuq without the extra"
     yield pushed_forward(title, who, case, x, reference, rows, backend="diffrax")[0]
-    rows = len(reference.x) if case.stiff else case.n
+    # Kvaerno5 gains from a larger batch only on a tiny system.
+    rows = 512 if case.name == "Robertson" else len(reference.x) if case.stiff else case.n
     yield at_equal_error(title, *vmapped_diffrax(case), x, reference, target, rows=rows)
     for method in ["lsoda"] if case.stiff else ["lsoda", "dop853"]:
         who = f"numbalsoda, {method}"

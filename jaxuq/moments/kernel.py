@@ -85,7 +85,8 @@ def _make_harmless(terms: Terms, lam: Any) -> tuple[Array, Terms, Any]:
     valid = jnp.isfinite(y).all()
     if not isinstance(lam, Rule):
         valid &= lam >= 0
-        lam = jnp.where(valid, lam, jnp.inf)
+        # λ must not depend on y here, or a `vmap` over targets would whiten once for each.
+        lam = jnp.where(lam >= 0, lam, jnp.inf)
     return valid, eqx.tree_at(lambda t: t.target.y, terms, jnp.where(valid, y, 0)), lam
 
 
