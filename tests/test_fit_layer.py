@@ -111,3 +111,9 @@ def test_twenty_calls_trace_once_and_failures_still_raise():
     assert len(traces) == 1
     with pytest.raises(Exception, match="INFEASIBLE"):
         jax.block_until_ready(fit(ensemble, -y))
+
+
+def test_a_batch_of_targets_shares_one_copy_of_the_nodes():
+    batch = jax.jit(jax.vmap(lambda y: uq.fit_moments(ENSEMBLE, y, lam=1e-2, throw=False).ess))
+    memory = batch.lower(np.tile(Y, (1000, 1))).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1000 * ENSEMBLE.u.nbytes
