@@ -21,11 +21,11 @@ from jaxuq.problems import skewed_maps
 
 def run() -> Iterator[Row]:
     for n in (10**4, 10**6):
-        yield from _in_a_cube(n)
+        yield from in_a_cube(n)
     yield from _example_2()
 
 
-def _in_a_cube(n: int) -> Iterator[Row]:
+def in_a_cube(n: int) -> Iterator[Row]:
     rng, cube, key = np.random.default_rng(0), uq.Box([0, 0, 0], 1), jax.random.key(0)
     boxes = uq.Box([0.1, 0.1], 0.6), uq.Box([0.3, 0.2], [0.8, 0.7])
     a, b = (

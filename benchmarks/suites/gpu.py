@@ -1,11 +1,13 @@
-"""ODE ensembles on a GPU.
+"""On a GPU.
 
 The CUDA build of the fused kernel, beside `push_forward`'s Diffrax path and plain vmapped Diffrax
 at equal error, on the models and by the method of the `ensembles` suite. It is also the check of
 that build: it fails unless the results are on the device, every failure flag equals the Diffrax
-path's, and every row is within 100 times the measured error of that path's.
+path's, and every row is within 100 times the measured error of that path's. The whole flow
+problem, a large fit and a Hellinger distance follow, each with its target.
 """
 
+import dataclasses
 import importlib.util
 import os
 import statistics
@@ -16,9 +18,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import jaxuq as uq
 from benchmarks import ode_models
-from benchmarks.harness import Row, skipped
+from benchmarks.harness import Row, measure, skipped
 from benchmarks.ode_peers import Reference, at_equal_error, pushed_forward, vmapped_diffrax
+from benchmarks.suites.distances import in_a_cube
+from jaxuq.problems import flow
 
 NON_STIFF = (ode_models.flow, ode_models.pendulum, ode_models.lorenz96, ode_models.epidemic)
 
@@ -32,6 +37,29 @@ def run() -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(JAXUQ_CACHE_DIR=folder, CUPY_CACHE_DIR=folder)
             yield from check_and_time(10**6, 10**4)
+    if jax.default_backend() == "gpu":
+        yield from fits_and_distances(10**6)
+
+
+def fits_and_distances(n: int) -> Iterator[Row]:
+    key, model, prior = jax.random.key(0), flow.model(), flow.domain()
+    y = flow.observations("A", jax.random.key(1))
+
+    def fit(ensemble: uq.Ensemble) -> uq.MomentFit:
+        return uq.fit_moments(ensemble, y, lam=flow.LAM)
+
+    def job() -> uq.MomentFit:
+        return fit(uq.push_forward(model, prior, n, key=key, progress=False))
+
+    def error(fit: uq.MomentFit) -> Any:
+        return fit.duality_gap
+
+    yield measure(f"the whole job, N = {n:,}", "jaxuq", job, error=error, note="target 0.2 s")
+    large = uq.push_forward(model, prior, 10 * n, key=key, progress=False)
+    case = f"the fit, N = {10 * n:,}"
+    yield measure(case, "jaxuq", lambda: fit(large), error=error, note="target 25 ms")
+    *ours, peer = in_a_cube(n)
+    yield from (*ours, dataclasses.replace(peer, note="target 10×"))
 
 
 def check_and_time(n: int, n_stiff: int) -> Iterator[Row]:
