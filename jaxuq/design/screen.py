@@ -67,7 +67,7 @@ def screen(
             sums[call] += part
 
     lasts = firsts[:, None, None] + np.arange(_CANDIDATES)
-    real = lasts >= np.append(starts, count).take(rows[..., None], mode="clip")
+    real = lasts >= np.append(starts, np.int64(count)).take(rows[..., None], mode="clip")
     subsets = np.column_stack(
         [
             prefixes[np.broadcast_to(rows[..., None], real.shape)[real]],
