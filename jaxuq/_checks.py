@@ -21,9 +21,14 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_transformed(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, or this is inside `jit`, where even constants give tracers."""
+    return is_traced(trees, jax.lax.neg(np.int32(0)))
+
+
 def require_eager(function: str, *trees: Any) -> None:
     """Refuse tracers, and any call from inside `jit`, in a function that reads values."""
-    if is_traced(trees, jax.lax.neg(np.int32(0))):
+    if is_transformed(trees):
         raise TypeError(f"`{function}` is eager only: call it outside `jit`, `vmap` and `grad`.")
 
 
@@ -95,6 +100,12 @@ def as_scalar(value: Any, name: str, *, finite: bool = True) -> Float[Array, ""]
     if array.ndim:
         raise ValueError(f"`{name}` must be one number, but has shape {array.shape}.")
     return array
+
+
+def as_probabilities(value: Any, name: str) -> Float[Array, "..."]:
+    """Like `as_floats`, for values from 0 to 1."""
+    array = as_floats(value, name)
+    return require((array >= 0) & (array <= 1), f"`{name}` must lie between 0 and 1.", array)
 
 
 def as_rows(value: Any, name: str, *, finite: bool = True) -> Float[Array, "n d"]:

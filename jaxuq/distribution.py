@@ -13,9 +13,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxuq import _weighted
 from jaxuq._checks import (
     as_count,
-    as_floats,
     as_key,
     as_points,
+    as_probabilities,
     as_scalar,
     as_vector,
     is_traced,
@@ -147,8 +147,7 @@ class Distribution(Prior):
 
     def quantile(self, q: Any) -> Float[Array, "*q d"]:
         """Each input's quantiles at the probabilities `q`."""
-        q = as_floats(q, "q")
-        q = require((q >= 0) & (q <= 1), "`q` must lie between 0 and 1.", q)
+        q = as_probabilities(q, "q")
         return _weighted.quantile(self.weights, self.ensemble.x, q)
 
     def expect(self, f: Callable[[Float[Array, " d"]], Any]) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxuq import _weighted
-from jaxuq._checks import as_floats, is_traced, require
+from jaxuq._checks import as_probabilities, is_traced
 from jaxuq.distribution import Distribution
 from jaxuq.ensemble.ensemble import Ensemble, Model
 from jaxuq.ensemble.push_forward import push_forward
@@ -35,8 +35,7 @@ class Prediction(eqx.Module):
 
     def quantile(self, q: Any) -> Float[Array, "*probabilities q"]:
         """Each output's quantiles at the probabilities `q`."""
-        q = as_floats(q, "q")
-        q = require((q >= 0) & (q <= 1), "`q` must lie between 0 and 1.", q)
+        q = as_probabilities(q, "q")
         return _weighted.quantile(self.weights, self.u, q)
 
 

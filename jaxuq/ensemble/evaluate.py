@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxuq._checks import is_traced
+from jaxuq._checks import is_transformed
 from jaxuq._jax import Packed
 from jaxuq.ensemble import devices
 from jaxuq.ensemble.backends import Backend, engine_for, fused_callback
@@ -166,8 +166,3 @@ def _hashable(model: Model) -> Model:
     except TypeError:
         return partial(model)
     return model
-
-
-def is_transformed(*trees: Any) -> bool:
-    """Whether any leaf is a tracer, or this is inside `jit`, where even constants give tracers."""
-    return is_traced(trees, jax.lax.neg(np.int32(0)))

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
-from jaxuq._checks import as_rows, is_traced
+from jaxuq._checks import as_rows, is_traced, is_transformed
 from jaxuq.ensemble.backends import Backend
 from jaxuq.ensemble.devices import draw, mesh_of, place
 from jaxuq.ensemble.ensemble import Ensemble, Model, as_share, too_many_dropped
-from jaxuq.ensemble.evaluate import Runs, is_transformed, run
+from jaxuq.ensemble.evaluate import Runs, run
 from jaxuq.models.status import Status, explain, tally
 from jaxuq.priors.base import Method, Prior
 
