@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxuq.data import Arms, Labelled, Summary, read_measurements
+from jaxuq.data.read import read_measurements
+from jaxuq.data.summary import Summary
 from jaxuq.design import Selection, jacobians, scaling, select_qois, skewness
-from jaxuq.distribution import Distribution
+from jaxuq.engines.rodas5p import Rodas5P
 from jaxuq.ensemble import Ensemble, cubature, push_forward
-from jaxuq.files import load, save, virtual_population
+from jaxuq.files import load, save
 from jaxuq.inversion import DensityRatio, Inversion, density_ratio, invert
 from jaxuq.metrics import (
     discrepancy,
@@ -18,7 +19,10 @@ from jaxuq.metrics import (
     prokhorov,
     total_variation,
 )
-from jaxuq.models import Bolus, Infusion, ODEModel, ReactionNetwork, Rodas5P, Switch
+from jaxuq.models.events import Bolus, Infusion, Switch
+from jaxuq.models.labelled import Arms, Labelled
+from jaxuq.models.ode import ODEModel
+from jaxuq.models.reactions import ReactionNetwork
 from jaxuq.moments import (
     L1,
     Bounds,
@@ -47,7 +51,6 @@ from jaxuq.moments import (
     refine,
     sgd,
 )
-from jaxuq.prediction import predict
 from jaxuq.priors import (
     Ball,
     Box,
@@ -63,6 +66,9 @@ from jaxuq.priors import (
     Star,
     Truncated,
 )
+from jaxuq.results.distribution import Distribution
+from jaxuq.results.export import virtual_population
+from jaxuq.results.prediction import predict
 
 if TYPE_CHECKING:
     from jaxuq import plot as plot

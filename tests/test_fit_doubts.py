@@ -11,8 +11,8 @@ from moment_cases import PRIOR, N, decay, decay_case
 import jaxuq as uq
 from jaxuq.moments import uncertainty
 from jaxuq.moments.arguments import as_nodes
-from jaxuq.prediction import Prediction
 from jaxuq.problems import pharmacokinetics
+from jaxuq.results.prediction import Prediction
 
 
 def test_the_bootstrap_of_a_direct_measurement_is_the_normal_interval(key):

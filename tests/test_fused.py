@@ -20,16 +20,16 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import jaxuq as uq
-from jaxuq.models.fused import FusedSolver, Unsupported, cache, cpu
-from jaxuq.models.fused import solver as solver_module
-from jaxuq.models.fused.build import build
-from jaxuq.models.fused.cuda import CudaKernel
-from jaxuq.models.fused.parameters import split
-from jaxuq.models.fused.print_cuda import print_cuda
-from jaxuq.models.fused.program import Program
-from jaxuq.models.fused.steps import System, rosenbrock_step
-from jaxuq.models.status import Status
-from jaxuq.models.tableaus import RODAS5P
+from jaxuq.engines.fused import FusedSolver, Unsupported, cache, cpu
+from jaxuq.engines.fused import solver as solver_module
+from jaxuq.engines.fused.build import build
+from jaxuq.engines.fused.cuda import CudaKernel
+from jaxuq.engines.fused.parameters import split
+from jaxuq.engines.fused.print_cuda import print_cuda
+from jaxuq.engines.fused.program import Program
+from jaxuq.engines.fused.steps import System, rosenbrock_step
+from jaxuq.engines.status import Status
+from jaxuq.engines.tableaus import RODAS5P
 
 pytest.importorskip("llvmlite")
 
@@ -340,7 +340,7 @@ def test_processes_that_write_at_once_never_see_half_a_kernel():
 
 SECOND_PROCESS = """
 import sys, jax, numpy as np, jaxuq as uq
-from jaxuq.models.fused import FusedSolver
+from jaxuq.engines.fused import FusedSolver
 assert not {"numba", "llvmlite", "cupy"} & set(sys.modules)
 jax.config.update("jax_enable_x64", True)
 x = np.ones((1, 1))

@@ -10,11 +10,11 @@ import pytest
 from fused_tools import cupy_on_the_host
 from jax import lax
 
-from jaxuq.models.fused import Unsupported, cpu, sparse
-from jaxuq.models.fused import scalars as s
-from jaxuq.models.fused.cuda import CudaKernel
-from jaxuq.models.fused.program import Program
-from jaxuq.models.fused.tracing import evaluate
+from jaxuq.engines.fused import Unsupported, cpu, sparse
+from jaxuq.engines.fused import scalars as s
+from jaxuq.engines.fused.cuda import CudaKernel
+from jaxuq.engines.fused.program import Program
+from jaxuq.engines.fused.tracing import evaluate
 
 pytest.importorskip("llvmlite")
 

@@ -1,7 +1,1 @@
-"""Tables in, results out."""
-
-from jaxuq.data.labelled import Arms, Labelled
-from jaxuq.data.read import read_measurements
-from jaxuq.summary import Summary
-
-__all__ = ["Arms", "Labelled", "Summary", "read_measurements"]
+"""From tables to readings, and from readings to a `Summary`."""

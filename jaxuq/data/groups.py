@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuq.data.layout import Layout, Measured
+from jaxuq.data.matching import Row
 from jaxuq.data.numbers import decimal_mark, numbers
 from jaxuq.data.table import MISSING, Table
-from jaxuq.summary.matching import Row
 
 _FEW_LEVELS = 12
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxuq._checks import as_count, as_scalar
+from jaxuq.data.columns import as_level
 from jaxuq.data.groups import find_groups
 from jaxuq.data.layout import find_layout, is_known, listed, named_columns
 from jaxuq.data.statistics import summarise
+from jaxuq.data.summary import Summary
 from jaxuq.data.table import load, simplified
-from jaxuq.summary.columns import as_level
-from jaxuq.summary.summary import Summary
 
 Names = str | Sequence[str]
 PerObservable = float | Mapping[str, float]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxuq.data.assay import stand_in
+from jaxuq.data.columns import Column, Extras
 from jaxuq.data.groups import Groups, combined, first_of_each
-from jaxuq.summary.assay import stand_in
-from jaxuq.summary.columns import Column, Extras
-from jaxuq.summary.summary import Details, Influence, Summary
+from jaxuq.data.summary import Details, Influence, Summary
 
 # The weight of all groups' kurtosis in each one's, in readings.
 _KURTOSIS_PRIOR = 50

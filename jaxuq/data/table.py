@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxuq.summary.matching import arm_name
+from jaxuq.models.readouts import arm_name
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,10 +12,11 @@ from jaxuq import _weighted
 from jaxuq._checks import as_count, is_traced, require, require_fits
 from jaxuq._jax import Packed, divide, einsum
 from jaxuq._neighbours import nearest
-from jaxuq.ensemble.ensemble import Ensemble, Model
+from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.ensemble.kernels import run_row
 from jaxuq.inversion.cells import prior_of
+from jaxuq.models.base import ModelLike
 from jaxuq.models.ode import ODEModel
 from jaxuq.priors.base import Prior, Rows
 
@@ -44,7 +45,7 @@ def jacobians(
     x = jnp.where(ok[:, None], ensemble.x, ensemble.x[ok.argmax()])
     if neighbours is None and ensemble.model is not None:
         J = _differentiate(ensemble.model, x, ensemble.u.shape[1])
-        J = _without_noise(J, x, ensemble.u, ok)
+        J = _without_noise(J, x, ensemble.filled, ok)
         return _to_unit_inputs(prior, J, x) if unit_inputs else J
     count = min(4 * dim + 2, n - 1) if neighbours is None else as_count(neighbours, "neighbours")
     if not dim <= count < n:
@@ -52,13 +53,13 @@ def jacobians(
             f"`neighbours` must be at least the {dim} inputs and below the {n} nodes, but is "
             f"{count}."
         )
-    return _fit_planes(prior, x, ensemble.u, ok, count, bool(unit_inputs))
+    return _fit_planes(prior, x, ensemble.filled, ok, count, bool(unit_inputs))
 
 
 class _Derivative(eqx.Module):
     """A model whose outputs are another's Jacobian, so that it runs in the same chunks."""
 
-    model: Packed[Model]
+    model: Packed[ModelLike]
     reverse: bool = eqx.field(static=True)
     only: int | None = eqx.field(static=True)
 
@@ -67,7 +68,7 @@ class _Derivative(eqx.Module):
         return derivative(lambda x: run_row(self.model, self.only, x)[0])(x)
 
 
-def _differentiate(model: Model, x: Rows, outputs: int) -> Jacobians:
+def _differentiate(model: ModelLike, x: Rows, outputs: int) -> Jacobians:
     derivative = partial(_Derivative, Packed(model), x.shape[1] > 16 * outputs)
     # Eagerly, an ODE's fallback solver is compiled only if its first one fails.
     hopeful = isinstance(model, ODEModel) and not is_traced(model, x)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuq.ensemble.ensemble import Model
 from jaxuq.ensemble.kernels import Job, Outcome, run_block
+from jaxuq.models.base import ModelLike
 from jaxuq.models.ode import ODEModel
 
 Backend = Literal["diffrax", "fused"]
@@ -31,7 +31,7 @@ class Engine(NamedTuple):
     backend: Backend | None
 
 
-def engine_for(model: Model, rows: Any, backend: Backend | None, total: int) -> Engine:
+def engine_for(model: ModelLike, rows: Any, backend: Backend | None, total: int) -> Engine:
     """What runs a model, or an `ODEModel`'s first method, on `total` rows like `rows`."""
     if not isinstance(model, ODEModel):
         return _xla(Job.of(model, rows), rows, None)
@@ -49,8 +49,8 @@ def _repays(compile_seconds: float, rows: int) -> bool:
     return compile_seconds <= _SECONDS_FOR_XLA or rows >= _ROWS_TO_REPAY
 
 
-def _fused(model: Model, x: Any, only: int | None, *, required: bool) -> Any:
-    from jaxuq.models.fused import FusedSolver, Unsupported
+def _fused(model: ModelLike, x: Any, only: int | None, *, required: bool) -> Any:
+    from jaxuq.engines.fused import FusedSolver, Unsupported
 
     try:
         return FusedSolver(model, x, only)  # pyright: ignore[reportArgumentType]
@@ -61,7 +61,7 @@ def _fused(model: Model, x: Any, only: int | None, *, required: bool) -> Any:
 
 
 @eqx.filter_custom_jvp
-def fused_callback(model: Model, x: Any) -> Outcome:
+def fused_callback(model: ModelLike, x: Any) -> Outcome:
     """The fused kernel under `jit` or `vmap`."""
     return _fused(model, x, None, required=True)(x)
 

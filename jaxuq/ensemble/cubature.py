@@ -2,13 +2,14 @@
 
 import jax.numpy as jnp
 
-from jaxuq.ensemble.ensemble import Ensemble, Model
+from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import run
+from jaxuq.models.base import ModelLike
 from jaxuq.priors.base import Prior, as_prior
 from jaxuq.priors.gauss import gauss_rule
 
 
-def cubature(model: Model, prior: Prior, order: int, *, max_dropped: float = 0.05) -> Ensemble:
+def cubature(model: ModelLike, prior: Prior, order: int, *, max_dropped: float = 0.05) -> Ensemble:
     """Like `push_forward`, on a weighted grid with `order` nodes along each axis, radius or angle.
 
     In a few dimensions this integrates a smooth model with far fewer runs. Boxes and normal priors

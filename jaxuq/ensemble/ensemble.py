@@ -1,6 +1,6 @@
 """Weighted inputs with their outputs."""
 
-from collections.abc import Callable
+import copy
 from numbers import Real
 from typing import Any
 
@@ -10,19 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxuq import _weighted
 from jaxuq._checks import as_rows, as_vector, is_traced, require
 from jaxuq._jax import Packed, divide
-from jaxuq.models.status import X64_ADVICE
+from jaxuq.engines.status import X64_ADVICE
+from jaxuq.models.base import ModelLike, as_model
+from jaxuq.models.labelled import Selected
 from jaxuq.priors.base import Prior, default_names
-
-Model = Callable[[Float[Array, " d"]], Any]
 
 
 class Ensemble(eqx.Module):
     """Nodes `x` of a prior, the outputs `u` of a model there, and the nodes' `weights`.
 
     `push_forward` makes one, and any outside simulator's arrays will do too. A node whose input
-    or output is not finite has failed: `ok` is false, and its weight and its row of `u` are zero.
+    or output is not finite has failed: `ok` is false, its weight is zero and its row of `u` is
+    NaN. `mean` and `select` average and pick outputs without those rows reaching the result.
     `dropped_mass` is the share of the prior lost that way, and more than `max_dropped` is an error.
     `backend` names what solved an `ODEModel`.
     """
@@ -33,7 +35,7 @@ class Ensemble(eqx.Module):
     ok: Bool[Array, " n"]
     dropped_mass: Float[Array, ""]
     prior: Prior | None
-    _model: Packed[Model | None]
+    _model: Packed[ModelLike | None]
     backend: str | None = eqx.field(static=True)
 
     def __init__(
@@ -43,7 +45,7 @@ class Ensemble(eqx.Module):
         weights: Any = None,
         *,
         prior: Prior | None = None,
-        model: Model | None = None,
+        model: ModelLike | None = None,
         max_dropped: float = 0.05,
         backend: str | None = None,
     ) -> None:
@@ -75,7 +77,7 @@ class Ensemble(eqx.Module):
         )
 
     @property
-    def model(self) -> Model | None:
+    def model(self) -> ModelLike | None:
         """The function that gave `u`, if known."""
         return self._model.unpack()
 
@@ -83,6 +85,40 @@ class Ensemble(eqx.Module):
     def names(self) -> tuple[str, ...]:
         """The names of the inputs."""
         return default_names(self.x.shape[-1]) if self.prior is None else self.prior.names
+
+    @property
+    def model_error(self) -> float:
+        """The relative error of `u` beyond rounding, such as an ODE solver's tolerance."""
+        return 0.0 if self.model is None else as_model(self.model).relative_error(self.u.dtype)
+
+    @property
+    def filled(self) -> Float[Array, "n q"]:
+        """`u` with zeros in the failed rows, for sums that `weights` multiply."""
+        return _fill(self.u, self.ok)
+
+    def mean(self) -> Float[Array, " q"]:
+        """The mean of each output over the nodes that did not fail."""
+        return _weighted.mean(self.weights, self.u)
+
+    def select(self, outputs: Any) -> "Ensemble":
+        """The same nodes and weights, with only the `outputs` at these positions."""
+        count = self.u.shape[-1]
+        try:
+            columns = tuple(np.atleast_1d(np.arange(count)[np.s_[..., outputs]]).tolist())
+        except IndexError as error:
+            raise ValueError(f"`outputs` must be positions among {count}: {error}.") from None
+        if not columns or np.ndim(columns) > 1:
+            raise ValueError(f"`outputs` must list at least one position, but is {outputs!r}.")
+        model = None if self.model is None else Selected(as_model(self.model), columns)
+        chosen = copy.copy(self)
+        object.__setattr__(chosen, "u", self.u[..., np.array(columns)])
+        object.__setattr__(chosen, "_model", Packed(model))
+        return chosen
+
+
+@jax.jit
+def _fill(u: Array, ok: Array) -> Array:
+    return jnp.where(ok[..., None], u, 0)
 
 
 def as_share(max_dropped: Any) -> float:
@@ -115,4 +151,4 @@ def _drop_failures(x: Array, u: Array, weights: Array | None) -> tuple[Array, Ar
     weights = jnp.ones(len(u), u.dtype) if weights is None else weights.astype(u.dtype)
     kept = jnp.where(ok, weights, 0)
     dropped = jnp.where(ok, 0, weights).sum() / weights.sum()
-    return jnp.where(ok[:, None], u, 0), divide(kept, kept.sum()), ok, dropped
+    return jnp.where(ok[:, None], u, jnp.nan), divide(kept, kept.sum()), ok, dropped

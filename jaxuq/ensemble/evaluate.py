@@ -12,13 +12,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq._checks import is_transformed
 from jaxuq._jax import Packed
+from jaxuq.engines.status import Status
 from jaxuq.ensemble import devices
 from jaxuq.ensemble.backends import Backend, engine_for, fused_callback
 from jaxuq.ensemble.chunks import run_chunks
-from jaxuq.ensemble.ensemble import Model
 from jaxuq.ensemble.kernels import Job, run_all
+from jaxuq.models.base import ModelLike
 from jaxuq.models.ode import ODEModel
-from jaxuq.models.status import Status
 
 _PILOT_ROWS = 256
 
@@ -28,11 +28,13 @@ class Runs(NamedTuple):
 
     u: Float[Array, "n q"]
     status: Int[Array, " n"]
-    model: Model
+    model: ModelLike
     backend: Backend | None
 
 
-def evaluate(model: Model, x: Float[Array, "n d"]) -> tuple[Float[Array, "n q"], Bool[Array, " n"]]:
+def evaluate(
+    model: ModelLike, x: Float[Array, "n d"]
+) -> tuple[Float[Array, "n q"], Bool[Array, " n"]]:
     """The model's flat output for each row, zero where it failed, and which rows succeeded."""
     return _zero_failures(*run(model, x)[:2])
 
@@ -44,7 +46,7 @@ def _zero_failures(u: Array, status: Array) -> tuple[Array, Array]:
 
 
 def run(
-    model: Model,
+    model: ModelLike,
     x: Float[Array, "n d"],
     progress: bool | None = None,
     backend: Backend | None = None,
@@ -86,7 +88,7 @@ def _run_arms(model: Any, x: Array, *options: Any) -> Runs:
     return Runs(u, status, model, backends[0] if len(set(backends)) == 1 else None)
 
 
-def _run_traced(model: Model, x: Array, backend: Backend | None, mesh: Mesh | None) -> Runs:
+def _run_traced(model: ModelLike, x: Array, backend: Backend | None, mesh: Mesh | None) -> Runs:
     job = Job.of(model, x)
     kernel = (
         partial(fused_callback, model)
@@ -160,7 +162,7 @@ def _put(array: Any, rows: np.ndarray, values: Any) -> Any:
     return array
 
 
-def _hashable(model: Model) -> Model:
+def _hashable(model: ModelLike) -> ModelLike:
     try:
         hash(Packed(model).others)
     except TypeError:

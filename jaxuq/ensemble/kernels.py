@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxuq._checks import is_traced
 from jaxuq._jax import Packed
-from jaxuq.ensemble.ensemble import Model
-from jaxuq.models.closures import Traced, frozen
+from jaxuq.engines.closures import Traced, frozen
+from jaxuq.engines.status import Status
+from jaxuq.engines.steps import is_explicit
+from jaxuq.models.base import ModelLike
 from jaxuq.models.ode import ODEModel
-from jaxuq.models.status import Status
-from jaxuq.models.steps import is_explicit
 
 Outcome = tuple[Float[Array, "n q"], Int[Array, " n"]]
 
@@ -27,7 +27,7 @@ class Job(NamedTuple):
     together at most, and `fewest` how many at least.
     """
 
-    model: Packed[Model]
+    model: Packed[ModelLike]
     only: int | None
     outputs: int
     closes_over_tracers: bool
@@ -35,7 +35,7 @@ class Job(NamedTuple):
     fewest: int
 
     @staticmethod
-    def of(model: Model, x: Any, only: int | None = None) -> "Job":
+    def of(model: ModelLike, x: Any, only: int | None = None) -> "Job":
         packed = Packed(model)
         leaves, structure = jax.tree.flatten(packed)
         shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
@@ -74,7 +74,9 @@ def _ode_group(model: ODEModel, only: int | None, states: int) -> int:
 
 
 @partial(jax.jit, static_argnums=1)
-def run_row(packed: Packed[Model], only: int | None, x: Float[Array, " d"]) -> tuple[Array, Array]:
+def run_row(
+    packed: Packed[ModelLike], only: int | None, x: Float[Array, " d"]
+) -> tuple[Array, Array]:
     """The model's flat output, NaN on failure, and a `Status`."""
     model = packed.unpack()
     if isinstance(model, ODEModel):
@@ -97,7 +99,7 @@ def _run_group(row: Callable[[Array], Any], x: Float[Array, "size d"]) -> Outcom
 
 @partial(jax.jit, static_argnums=(1, 2))
 def run_block(
-    packed: Packed[Model], only: int | None, size: int, x: Float[Array, "rows d"], groups: Any
+    packed: Packed[ModelLike], only: int | None, size: int, x: Float[Array, "rows d"], groups: Any
 ) -> Outcome:
     """Run the first `groups` groups of `size` rows. One compilation serves any number of them."""
     row = partial(run_row, packed, only)
@@ -113,7 +115,7 @@ def run_block(
 
 
 @partial(jax.jit, static_argnums=1)
-def run_all(packed: Packed[Model], size: int, x: Float[Array, "n d"]) -> Outcome:
+def run_all(packed: Packed[ModelLike], size: int, x: Float[Array, "n d"]) -> Outcome:
     """Run every row, in a way that any transformation can pass through."""
     row = Traced(partial(run_row, packed, None), x[0])
     return _run_all(row, x, size=size)

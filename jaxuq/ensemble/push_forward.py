@@ -8,16 +8,17 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from jaxuq._checks import as_rows, is_traced, is_transformed
+from jaxuq.engines.status import Status, explain, tally
 from jaxuq.ensemble.backends import Backend
 from jaxuq.ensemble.devices import draw, mesh_of, place
-from jaxuq.ensemble.ensemble import Ensemble, Model, as_share, too_many_dropped
+from jaxuq.ensemble.ensemble import Ensemble, as_share, too_many_dropped
 from jaxuq.ensemble.evaluate import Runs, run
-from jaxuq.models.status import Status, explain, tally
+from jaxuq.models.base import ModelLike
 from jaxuq.priors.base import Method, Prior
 
 
 def push_forward(
-    model: Model,
+    model: ModelLike,
     prior: Any,
     n: Any = None,
     *,

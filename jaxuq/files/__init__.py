@@ -1,6 +1,5 @@
-"""Results on disk and in tables."""
+"""Results on disk."""
 
-from jaxuq.files.population import virtual_population
 from jaxuq.files.storage import load, save
 
-__all__ = ["load", "save", "virtual_population"]
+__all__ = ["load", "save"]

@@ -6,12 +6,16 @@ one, raise `FORMAT_VERSION` and teach `decode` to read the old layout.
 
 import dataclasses
 
-from jaxuq.data.labelled import Arms, Labelled
+from jaxuq.data.assay import Assay
+from jaxuq.data.columns import Column
+from jaxuq.data.matching import Row
+from jaxuq.data.summary import Influence, Summary
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.files.stand_ins import UnsavedConstraint, UnsavedLoss, UnsavedModel, UnsavedPrior
 from jaxuq.inversion.density_ratio import DensityRatio
 from jaxuq.inversion.invert import Inversion
 from jaxuq.inversion.kernel_density import KernelDensity
+from jaxuq.models.labelled import Arms, Labelled
 from jaxuq.moments.choose import Discrepancy, TargetESS
 from jaxuq.moments.constraints import Bounds, Within
 from jaxuq.moments.kernel import Outcome, Score
@@ -24,10 +28,6 @@ from jaxuq.priors import Ball, Box, LogBox, LogNormal, Mixture, Normal, Polytope
 from jaxuq.priors.chart import Chart
 from jaxuq.priors.convex import _Below, _Faces
 from jaxuq.priors.star import Survey
-from jaxuq.summary.assay import Assay
-from jaxuq.summary.columns import Column
-from jaxuq.summary.matching import Row
-from jaxuq.summary.summary import Influence, Summary
 
 FORMAT_VERSION = 1
 

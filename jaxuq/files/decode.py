@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from jaxuq._jax import Packed
-from jaxuq.ensemble.ensemble import Model
 from jaxuq.files.archive import Arrays
 from jaxuq.files.classes import CLASSES, fields_of
+from jaxuq.models.base import ModelLike
 
 
-def decode(description: Any, arrays: Arrays, model: Model) -> Any:
+def decode(description: Any, arrays: Arrays, model: ModelLike) -> Any:
     """Raises KeyError or ValueError where the description does not hold together."""
     placed: dict[str, jax.Array] = {}
 

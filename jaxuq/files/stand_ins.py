@@ -40,6 +40,10 @@ class UnsavedPrior(Unsaved, Prior):
     def log_scaled(self) -> tuple[bool, ...]:
         return self.log
 
+    @property
+    def drawable(self) -> bool:
+        return False
+
     to_unit = from_unit = unit_log_prob = _log_prob = _refuse
 
 

@@ -9,17 +9,17 @@ import numpy as np
 
 from jaxuq._checks import require_eager
 from jaxuq._jax import Packed
-from jaxuq.distribution import Distribution
-from jaxuq.ensemble.ensemble import Ensemble, Model
+from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.files import archive
 from jaxuq.files.decode import decode, replaced
 from jaxuq.files.encode import encode
 from jaxuq.files.stand_ins import NOT_GIVEN, Unsaved
-from jaxuq.moments.arguments import as_nodes
+from jaxuq.models.base import ModelLike, as_model
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.losses import Loss
 from jaxuq.priors.base import Prior
+from jaxuq.results.distribution import Distribution
 
 _PROBES = 8
 _SKIP = "If that is meant, pass `check=False`."
@@ -42,7 +42,7 @@ def save(path: str | PathLike[str], result: Ensemble | Distribution) -> None:
 
 def load(
     path: str | PathLike[str],
-    model: Model | None = None,
+    model: ModelLike | None = None,
     *,
     prior: Prior | None = None,
     observed: Prior | None = None,
@@ -89,7 +89,7 @@ def load(
             _check_part(result, place, kind, part, check)
             result = replaced(result, place, part)
     ensemble = getattr(result, "ensemble", result)
-    if model is not None and check and _can_run(model):
+    if model is not None and check and as_model(model).runnable:
         _check_model(ensemble, result.weights, model)
     if model is not None or isinstance(ensemble.model, Unsaved):
         result = replaced(result, (*within, "_model"), Packed(model))
@@ -122,13 +122,7 @@ def _check_part(result: Any, place: tuple[str, ...], kind: type, part: Any, same
             )
 
 
-def _can_run(model: Any) -> bool:
-    """False for the bare labels of an outside simulator's outputs."""
-    parts = getattr(model, "arms", {None: model}).values()
-    return all(getattr(part, "function", part) is not None for part in parts)
-
-
-def _check_model(ensemble: Ensemble, weights: Any, model: Model) -> None:
+def _check_model(ensemble: Ensemble, weights: Any, model: ModelLike) -> None:
     """Another model would give a wrong density without a sign, so try it where the weight is."""
     x, u = (np.reshape(rows, (-1, rows.shape[-1])) for rows in (ensemble.x, ensemble.u))
     total = np.cumsum(np.nan_to_num(np.ravel(weights)), dtype=float)
@@ -141,7 +135,7 @@ def _check_model(ensemble: Ensemble, weights: Any, model: Model) -> None:
     if found.shape != saved.shape:
         raise ValueError(f"`model` has {found.shape[1]} outputs, but {u.shape[1]} were saved.")
     # Solvers and devices differ by their tolerances, also on an output that is all but zero.
-    error = max(100 * float(as_nodes(ensemble).model_error), 1e-4)
+    error = max(100 * ensemble.model_error, 1e-4)
     allowed = 0.01 * saved.std(0) + error * (np.abs(saved) + 1e-3 * np.abs(saved).max())
     found = np.where(ok[:, None], found, np.nan)
     for row, column in np.argwhere(~(np.abs(found - saved) <= allowed))[:1]:

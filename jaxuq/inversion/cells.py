@@ -10,11 +10,11 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxuq._checks import is_traced
 from jaxuq._jax import divide
 from jaxuq._neighbours import nearest
-from jaxuq.distribution import Distribution, add_log
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.priors.base import Prior, Rows
 from jaxuq.priors.box import Box
 from jaxuq.priors.proposal import integrate
+from jaxuq.results.distribution import Distribution, add_log
 
 _TOTALS: dict[int, Array] = {}
 

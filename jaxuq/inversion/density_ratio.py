@@ -8,13 +8,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_scalar, is_traced, require
 from jaxuq._jax import divide
-from jaxuq.distribution import Distribution
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.inversion.cells import OnCells
 from jaxuq.inversion.kernel_density import KernelDensity
 from jaxuq.inversion.observed import as_observed
 from jaxuq.priors.base import Prior, Rows
+from jaxuq.results.distribution import Distribution
 
 
 class DensityRatio(OnCells):
@@ -69,11 +69,11 @@ def density_ratio(
     observed = as_observed(ensemble, observed)
     tolerance = as_scalar(tolerance, "tolerance", finite=False)
     tolerance = require(tolerance >= 0, "`tolerance` must be zero or more.", tolerance)
-    predicted = KernelDensity.fit(ensemble.u, ensemble.weights, bandwidth, "The outputs")
+    predicted = KernelDensity.fit(ensemble.filled, ensemble.weights, bandwidth, "The outputs")
     if not isinstance(observed, Prior):
         even = jnp.full(len(observed), 1 / len(observed), observed.dtype)
         observed = KernelDensity.fit(observed, even, bandwidth, "The columns of `observed`")
-    u = _live_outputs(ensemble.u, ensemble.weights)
+    u = _live_outputs(ensemble.filled, ensemble.weights)
     weights, expected, least = _update(
         ensemble.weights, observed._log_prob(u), predicted._log_prob(u)
     )

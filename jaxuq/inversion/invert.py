@@ -74,7 +74,7 @@ def invert(
         raise ValueError("Give `bins` for a regular grid or `centres` for Voronoi bins, not both.")
     if not (isinstance(volumes, str) and volumes == "weights"):
         ensemble = with_volumes(ensemble, volumes, _key(key, 0))
-    u, sizes, moved = ensemble.u, ensemble.weights, None
+    u, sizes, moved = ensemble.filled, ensemble.weights, None
     if bins is not None:
         sides = _as_sides(bins, u.shape[1])
         if isinstance(observed, Prior) and is_box(observed):

@@ -13,9 +13,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxuq import _weighted
 from jaxuq._checks import as_scalar, require
 from jaxuq._jax import divide, matmul, safe_sqrt
-from jaxuq.distribution import add_log
 from jaxuq.inversion.kernel_sum import kernel_sum
 from jaxuq.priors.base import Prior, Rows, default_names, inside_cube
+from jaxuq.results.distribution import add_log
 
 
 class KernelDensity(Prior):

@@ -5,14 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxuq._checks import require
-from jaxuq.distribution import Distribution
-from jaxuq.ensemble.ensemble import Ensemble, Model
+from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.inversion.kernel_density import KernelDensity
+from jaxuq.models.base import ModelLike
+from jaxuq.results.distribution import Distribution
 
 
 def output_density(
-    result: Distribution | Ensemble, model: Model | None = None, *, bandwidth: Any = None
+    result: Distribution | Ensemble, model: ModelLike | None = None, *, bandwidth: Any = None
 ) -> KernelDensity:
     """The distribution of the outputs under a result, or under an ensemble's prior.
 
@@ -29,7 +30,7 @@ def output_density(
             f"`result` must be a result or an Ensemble, but is a {type(result).__name__}."
         )
     ensemble = result.ensemble if isinstance(result, Distribution) else result
-    u, weights = ensemble.u, result.weights
+    u, weights = ensemble.filled, result.weights
     if model is not None:
         if not callable(model):
             raise TypeError(f"`model` must be a function of x, but is {model!r}.")

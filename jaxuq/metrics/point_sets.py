@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxuq._checks import as_rows, is_traced
-from jaxuq.distribution import Distribution
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.priors.base import Prior
+from jaxuq.results.distribution import Distribution
 
 MAX_DISCREPANCY_POINTS = 20_000
 MAX_PROKHOROV_PAIRS = 4_000_000

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, require, require_fits
 from jaxuq._jax import divide
-from jaxuq.distribution import Distribution, add_log
 from jaxuq.inversion.cells import Cells, OnCells
 from jaxuq.priors.base import Prior, Rows
 from jaxuq.priors.proposal import REPLICATES, Proposal, replicated_nodes
+from jaxuq.results.distribution import Distribution, add_log
 
 
 class EvaluationPoints(eqx.Module):

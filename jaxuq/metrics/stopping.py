@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, as_scalar
-from jaxuq.distribution import Distribution
-from jaxuq.ensemble.ensemble import Ensemble, Model
+from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.push_forward import push_forward
 from jaxuq.metrics.densities import hellinger
+from jaxuq.models.base import ModelLike
 from jaxuq.priors.base import Prior
+from jaxuq.results.distribution import Distribution
 
 
 class Convergence(NamedTuple):
@@ -26,7 +27,7 @@ class Convergence(NamedTuple):
 
 def double_until_stable(
     solve: Callable[[Ensemble], Distribution],
-    model: Model,
+    model: ModelLike,
     prior: Prior,
     *,
     tolerance: Any,
@@ -64,12 +65,12 @@ def double_until_stable(
     return Convergence(result, tuple(sizes), jnp.array(distances), distances[-1] <= tolerance)
 
 
-def _doubled(ensemble: Ensemble, model: Model, prior: Prior, key: PRNGKeyArray) -> Ensemble:
+def _doubled(ensemble: Ensemble, model: ModelLike, prior: Prior, key: PRNGKeyArray) -> Ensemble:
     n = len(ensemble.x)
     if prior.uniform_on_cube:
         x = prior.nodes(key, 2 * n)[n:]  # The same Sobol sequence, continued.
     else:
         x = prior.sample(jax.random.fold_in(key, n), n)
     parts = ensemble, push_forward(model, x)
-    u = jnp.vstack([jnp.where(part.ok[:, None], part.u, jnp.nan) for part in parts])
+    u = jnp.vstack([part.u for part in parts])
     return Ensemble(jnp.vstack([ensemble.x, x]), u, prior=prior, model=model)

@@ -12,21 +12,23 @@ from jaxtyping import Array, Float, Int
 
 from jaxuq._checks import as_count, as_scalar, as_strings, as_vector, is_traced, require
 from jaxuq._jax import Packed
-from jaxuq.models.closures import Traced
+from jaxuq.engines.closures import Traced
+from jaxuq.engines.integrate import Method
+from jaxuq.engines.problem import Problem
+from jaxuq.engines.rodas5p import Rodas5P
+from jaxuq.engines.solve import solve
+from jaxuq.engines.status import Status, explain, tally
+from jaxuq.engines.tolerances import Tolerances
+from jaxuq.models.base import Model
 from jaxuq.models.events import Event, Schedule, changes_field
-from jaxuq.models.integrate import Method
-from jaxuq.models.problem import Problem
-from jaxuq.models.rodas5p import Rodas5P
-from jaxuq.models.solve import solve
-from jaxuq.models.status import Status, explain, tally
-from jaxuq.models.tolerances import Tolerances
+from jaxuq.models.readouts import Readouts
 
 VectorField = Callable[[Any, Any, Any], Any]
 
 _EXPLICIT, _STIFF = diffrax.Tsit5(), Rodas5P()
 
 
-class ODEModel(eqx.Module):
+class ODEModel(Model):
     """The map from inputs x to readings of y′ = `field(t, y, x)`, with y(`t0`) = `y0`.
 
     `y0` is a vector or a function of x. `model(x)` is `observe(ys, x)` flattened, where `ys` has
@@ -93,6 +95,23 @@ class ODEModel(eqx.Module):
             why = explain(tally(status).tolist(), u.dtype)
             raise RuntimeError(f"The model failed at this `x`. {why}")
         return u
+
+    def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts | None:
+        if self.observables is not None or x is None:
+            return Readouts.grid(self.ts, self.observables)
+
+        def table(x: Array) -> Array:
+            ys = jnp.tile(self.initial_state(x), (self.ts.size, 1))
+            return jnp.asarray(ys if self.observe is None else self.observe(ys, x))
+
+        if (shape := jax.eval_shape(table, x)).shape[:1] != self.ts.shape:
+            return None
+        columns, noun = shape.size // self.ts.size, "state" if self.observe is None else "output"
+        names = None if columns == 1 else [f"{noun} {column}" for column in range(columns)]
+        return Readouts.grid(self.ts, names)
+
+    def relative_error(self, dtype: Any) -> float:
+        return self.tolerances(dtype).rtol
 
     def solve(
         self, x: Float[Array, " d"], only: int | None = None

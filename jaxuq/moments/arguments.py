@@ -18,18 +18,7 @@ from jaxuq.moments.target import as_target
 
 
 def as_nodes(ensemble: Ensemble) -> Nodes:
-    error = _relative_error(ensemble.model, ensemble.u.dtype)
-    return Nodes(ensemble.x, ensemble.u, ensemble.weights, ensemble.ok, error)
-
-
-def _relative_error(model: Any, dtype: Any) -> float:
-    """The loosest tolerance of the ODE solvers in a model. A plain function has only rounding."""
-
-    def solves(part: Any) -> bool:
-        return hasattr(part, "tolerances")
-
-    solvers = filter(solves, jax.tree.leaves(model, is_leaf=solves))
-    return max((solver.tolerances(dtype).rtol for solver in solvers), default=0.0)
+    return Nodes(ensemble.x, ensemble.filled, ensemble.weights, ensemble.ok, ensemble.model_error)
 
 
 def as_terms(

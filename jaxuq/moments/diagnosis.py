@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from jaxuq._report import Report, Table, describe_inputs, few_nodes
-from jaxuq.distribution import Distribution
+from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.moments.choose import Discrepancy, Rule, most_chi2
 from jaxuq.moments.kernel import Outcome
 from jaxuq.moments.problem import Terms
 from jaxuq.moments.solve import Status
-from jaxuq.summary import Summary
+from jaxuq.results.distribution import Distribution
+from jaxuq.results.report import Report, Table, describe_inputs, few_nodes
 
 _MOST_NAMED = 5
 _MOST_ROWS = 40

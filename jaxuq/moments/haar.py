@@ -37,7 +37,7 @@ def haar_average(ensemble: Ensemble, level: int) -> Ensemble:
         raise ValueError(f"`level` asks for 2^{bits} cells. The limit is 2^{MAX_CELLS_LOG2}.")
     cells = _cells(prior, jnp.where(ensemble.ok[:, None], ensemble.x, 0), 2 ** (level + 1))
     mass = jax.ops.segment_sum(ensemble.weights, cells, 2**bits)[:, None]
-    totals = jax.ops.segment_sum(ensemble.weights[:, None] * ensemble.u, cells, 2**bits)
+    totals = jax.ops.segment_sum(ensemble.weights[:, None] * ensemble.filled, cells, 2**bits)
     means = totals / jnp.where(mass > 0, mass, 1)
     model = _CellMeans(prior, jnp.where(mass > 0, means, jnp.nan), 2 ** (level + 1))
     averaged = Ensemble(

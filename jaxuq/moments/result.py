@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq._jax import matmul
-from jaxuq._report import Report
-from jaxuq.distribution import Distribution
-from jaxuq.ensemble.ensemble import Ensemble, Model
+from jaxuq.data.summary import Summary
+from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
+from jaxuq.models.base import ModelLike
+from jaxuq.models.readouts import Readout
 from jaxuq.moments.choose import Rule
 from jaxuq.moments.diagnosis import describe, doubts
 from jaxuq.moments.kernel import Outcome
@@ -17,6 +18,8 @@ from jaxuq.moments.problem import Scalar, Terms
 from jaxuq.moments.regularisers import Entropy
 from jaxuq.moments.solve import Status
 from jaxuq.priors.base import Rows
+from jaxuq.results.distribution import Distribution
+from jaxuq.results.report import Report
 
 
 class DualVariables(NamedTuple):
@@ -104,6 +107,12 @@ class MomentFit(Distribution):
         return doubts(self.ensemble, self.terms, self.rule, self.outcome)
 
     @property
+    def measured_readouts(self) -> dict[int, Readout]:
+        target = self.terms.target
+        named = isinstance(target.statistics, Summary) and target.A is None
+        return target.statistics.readouts if named else {}  # pyright: ignore
+
+    @property
     def dual(self) -> DualVariables:
         """The dual variables, in the units of the data."""
         score, m = self.outcome.score, self.terms.m
@@ -117,7 +126,7 @@ class MomentFit(Distribution):
         return self.lam if self.rule is None else self.rule
 
     @property
-    def model(self) -> Model:
+    def model(self) -> ModelLike:
         """The ensemble's model."""
         if self.ensemble.model is None:
             raise ValueError(
@@ -134,7 +143,7 @@ class MomentFit(Distribution):
         if not isinstance(self.terms.regulariser, Entropy):
             return super()._log_prob(x)
         # The exponential of a score can underflow, and its logarithm must stay finite.
-        log_prior = self.prior._log_prob(x)
+        log_prior = self.prior.log_prob_of_rows(x)
         stand_in = self.ensemble.x[jnp.argmax(self.weights)]
         scores, ok = self._scores(jnp.where(jnp.isfinite(log_prior)[:, None], x, stand_in))
         return jnp.where(ok, log_prior + scores - jnp.log1p(-self.dropped_mass), -jnp.inf)

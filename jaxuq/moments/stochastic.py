@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, as_scalar, require, require_eager, require_fits
 from jaxuq._jax import divide, matmul
-from jaxuq.ensemble.ensemble import Model
 from jaxuq.ensemble.push_forward import push_forward
+from jaxuq.models.base import ModelLike
 from jaxuq.moments.arguments import as_nodes, as_settings, as_terms
 from jaxuq.moments.audit import audit
 from jaxuq.moments.choose import Choice
@@ -46,7 +46,7 @@ class _State(NamedTuple):
 
 
 def fit_stochastic(
-    model: Model,
+    model: ModelLike,
     prior: Prior,
     y: Any,
     *,

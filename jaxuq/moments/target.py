@@ -11,8 +11,8 @@ from jaxtyping import Array, Float
 
 from jaxuq._checks import as_floats, as_vector, require
 from jaxuq._jax import matmul
+from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
-from jaxuq.summary import Summary
 
 MAX_COLUMNS = 2_000
 

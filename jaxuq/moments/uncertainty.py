@@ -12,12 +12,12 @@ from scipy.special import chdtri
 
 from jaxuq._checks import as_count, as_key, as_scalar, require, require_eager, require_fits
 from jaxuq._jax import safe_sqrt
+from jaxuq.data.summary import Summary
 from jaxuq.moments.arguments import as_settings
 from jaxuq.moments.fit import checked, solve_terms
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.solve import Status
 from jaxuq.moments.target import Target
-from jaxuq.summary import Summary
 
 Statistic = Callable[[MomentFit], Any]
 

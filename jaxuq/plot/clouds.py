@@ -9,10 +9,9 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
 from jaxuq._checks import require_eager
-from jaxuq.distribution import Distribution
 from jaxuq.ensemble.ensemble import Ensemble
-from jaxuq.files.stand_ins import UnsavedPrior
 from jaxuq.plot.canvas import literal, tick_logarithm
+from jaxuq.results.distribution import Distribution
 
 _TAIL = 1e-3
 _NARROW = 0.2
@@ -113,7 +112,7 @@ def is_single(inputs: Any) -> bool:
 def prior_cloud(ensemble: Ensemble) -> Cloud:
     """The nodes, unless refinement left too few of them away from the result."""
     nodes, prior = Cloud.of(ensemble.x, ensemble.weights), ensemble.prior
-    if prior is None or isinstance(prior, UnsavedPrior) or nodes.ess > 0.99 * len(nodes.weights):
+    if prior is None or not prior.drawable or nodes.ess > 0.99 * len(nodes.weights):
         return nodes
     if isinstance(prior, Distribution):
         return Cloud.of(prior.ensemble.x, prior.weights)

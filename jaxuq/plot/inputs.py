@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxuq._checks import as_count
-from jaxuq.distribution import Distribution
 from jaxuq.plot.canvas import FIT, PRIOR, as_axes, new_axes, panels
 from jaxuq.plot.clouds import Cloud, Span, as_inputs, as_result, is_single, prior_cloud, span_of
+from jaxuq.results.distribution import Distribution
 
 MAX_PAIRED = 10
 MAX_BINS = 10_000

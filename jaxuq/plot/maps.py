@@ -11,11 +11,11 @@ from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from jaxuq import design
 from jaxuq._checks import as_floats, require_eager
 from jaxuq._neighbours import nearest
-from jaxuq.distribution import Distribution
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.inversion.cells import prior_of, sites_of
 from jaxuq.plot.canvas import panel, tick_logarithm
 from jaxuq.plot.clouds import Cloud, Span, as_inputs, as_result, prior_cloud, span_of
+from jaxuq.results.distribution import Distribution
 
 _PIXELS = 600
 _MOST_OUTLINED = 2_500

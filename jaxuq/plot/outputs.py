@@ -9,13 +9,14 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from jaxuq._checks import as_scalar
-from jaxuq.distribution import Distribution
-from jaxuq.files.readouts import Readout, positions, readouts_of
+from jaxuq.data.summary import Summary
+from jaxuq.models.readouts import Readout
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.target import Covariance, Target
 from jaxuq.plot.canvas import as_axes, literal, panels
 from jaxuq.plot.clouds import Cloud, as_result
-from jaxuq.summary import Summary
+from jaxuq.results.distribution import Distribution
+from jaxuq.results.readouts import readouts_of
 
 _MOST_NAMED = 30
 _OUTER, _INNER = 0.13, 0.22
@@ -75,7 +76,7 @@ def predictions(fit: Distribution, *, level: Any = 0.9, ax: Any = None) -> Any:
 
 def _numbers(fit: Distribution, target: Target | None, level: float) -> _Numbers:
     ensemble = fit.ensemble
-    values = np.asarray(ensemble.x if target is not None and target.of_inputs else ensemble.u)
+    values = np.asarray(ensemble.x if target is not None and target.of_inputs else ensemble.filled)
     if target is not None and target.A is not None:
         values = values @ np.asarray(target.A).T
     cloud, prior = Cloud.of(values, fit.weights), Cloud.of(values, ensemble.weights)
@@ -86,7 +87,7 @@ def _numbers(fit: Distribution, target: Target | None, level: float) -> _Numbers
     if target is not None:
         statistics, measured = target.statistics, np.arange(size)
         if isinstance(statistics, Summary):
-            measured = positions(statistics)
+            measured = np.asarray(statistics.readout)[: statistics.mean.size]
             true: Any = readings[:, measured]
             readings[:, measured], variance = statistics.assay.moments(true)
             noise[measured] = cloud.weights @ np.asarray(variance)
@@ -115,7 +116,7 @@ def _readouts(fit: Distribution, target: Target | None, size: int) -> dict[int, 
 def _over_time(ax: Axes, readouts: dict[int, Readout], numbers: _Numbers) -> list[Any]:
     """Draw one curve for each observable and arm, and give their legend entries."""
     series: dict[tuple[str | None, str | None], list[tuple[Any, int]]] = {}
-    for index, (arm, name, time) in readouts.items():
+    for index, (arm, time, name) in readouts.items():
         series.setdefault((name, arm), []).append((time, index))
     names, handles = {name for name, _ in series}, []
     for number, ((name, arm), members) in enumerate(series.items()):
@@ -137,7 +138,7 @@ def _side_by_side(ax: Axes, readouts: dict[int, Readout], numbers: _Numbers) -> 
     _draw(ax, np.array(indices), numbers.at(indices), "C0", False)
     labels = [
         _join(name, arm, None if time is None else f"t = {time:g}")
-        for arm, name, time in map(readouts.__getitem__, indices)
+        for arm, time, name in map(readouts.__getitem__, indices)
     ]
     if all(labels) and len(labels) <= _MOST_NAMED:
         ax.set_xticks(indices, labels, rotation=0 if len("".join(labels)) < 40 else 90)

@@ -48,6 +48,11 @@ class Prior(eqx.Module):
         return True
 
     @property
+    def drawable(self) -> bool:
+        """False for the names and bounds that a file keeps of a prior that held code."""
+        return True
+
+    @property
     def log_scaled(self) -> tuple[bool, ...]:
         """Which inputs are best shown on a logarithmic axis."""
         return (False,) * self.dim
@@ -91,6 +96,10 @@ class Prior(eqx.Module):
         """The log of the Lebesgue density at one point or a batch: -inf off the support."""
         rows, batch = as_points(by_name(x, self.names), "x", self.dim)
         return self._log_prob(rows).reshape(batch)
+
+    def log_prob_of_rows(self, x: Rows) -> Float[Array, " n"]:
+        """`log_prob` for a JAX array with one row a point, without checking it."""
+        return self._log_prob(x)
 
     def pdf(self, x: Any) -> Float[Array, "*batch"]:
         """The Lebesgue density at one point or a batch."""

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key
 from jaxuq.ensemble.evaluate import evaluate
-from jaxuq.models import ODEModel, Switch
+from jaxuq.models.events import Switch
+from jaxuq.models.ode import ODEModel
 from jaxuq.priors import Ball, Prior, Product
 
 LAM = 1e-3

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float
 
 from jaxuq._checks import as_count, as_vector, require
 from jaxuq.ensemble import Ensemble
-from jaxuq.models import ODEModel, Switch
+from jaxuq.models.events import Switch
+from jaxuq.models.ode import ODEModel
 from jaxuq.priors import Box
 
 HEAT_CAPACITY = 1.5 * 1.5

@@ -19,10 +19,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxuq._checks import as_scalar, require
-from jaxuq.data import read_measurements
-from jaxuq.models import ODEModel
+from jaxuq.data.read import read_measurements
+from jaxuq.data.summary import Summary
+from jaxuq.models.ode import ODEModel
 from jaxuq.priors import LogBox, Prior, Product
-from jaxuq.summary import Summary
 
 TIMES = np.array([5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 180.0])
 SIGNALS = ("unquenched", "quenched")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxuq.models import ODEModel
+from jaxuq.models.ode import ODEModel
 from jaxuq.priors import Ball
 
 DAMPING, FREQUENCY = 0.25, 1.0

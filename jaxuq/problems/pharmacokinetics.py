@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key
+from jaxuq.data.summary import Summary
 from jaxuq.ensemble.evaluate import evaluate
-from jaxuq.models import ODEModel
+from jaxuq.models.ode import ODEModel
 from jaxuq.priors import LogBox, LogNormal, Prior, Product
-from jaxuq.summary import Summary
 
 TIMES = np.array([0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 12.0, 24.0])
 NOISE = 0.1

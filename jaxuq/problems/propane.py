@@ -22,7 +22,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key
 from jaxuq.ensemble import push_forward
-from jaxuq.models import ODEModel, ReactionNetwork
+from jaxuq.models.ode import ODEModel
+from jaxuq.models.reactions import ReactionNetwork
 from jaxuq.moments import fit_moments
 from jaxuq.priors import LogBox
 
@@ -71,7 +72,7 @@ def population(key: PRNGKeyArray, n: int = 100) -> Float[Array, "n 98"]:
 def observations(key: PRNGKeyArray, n: int = 100) -> Float[Array, " 60"]:
     """The mean readings of a `population`, in mol/L."""
     ensemble = push_forward(model(), population(key, n), max_dropped=0)
-    return ensemble.u.mean(0)
+    return ensemble.mean()
 
 
 def solve(key: PRNGKeyArray, n: int = 10_000) -> tuple[Any, Float[Array, " 60"]]:

@@ -1,0 +1,284 @@
+"""Statistics of a population, with their standard errors."""
+
+import copy
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxuq._checks import as_count, as_key, as_rows, as_vector, is_traced, require
+from jaxuq._jax import divide, safe_sqrt
+from jaxuq.data.assay import Assay, chance_at_most
+from jaxuq.data.columns import (
+    Column,
+    Extras,
+    per_group,
+    published_extras,
+    select,
+    targets_and_errors,
+)
+from jaxuq.data.matching import Row, match
+from jaxuq.models.base import as_model
+from jaxuq.models.readouts import Readout
+
+
+class Influence(eqx.Module):
+    """A sparse matrix of how each subject moves each column. Its rows have norm one, or zero."""
+
+    column: Int[Array, " entries"]
+    subject: Int[Array, " entries"]
+    value: Float[Array, " entries"]
+    subjects: int = eqx.field(static=True)
+
+
+class Details(NamedTuple):
+    """What a table knows beyond the mean, standard deviation and size of each group."""
+
+    rows: tuple[Row, ...] | None = None
+    notes: tuple[str, ...] = ()
+    kurtosis: Any = 0.0
+    limits: tuple[Any, Any] | None = None
+    extras: Extras | None = None
+    spread_known: Any = True
+
+
+class Summary(eqx.Module):
+    """The `mean`, standard deviation `sd` and number `n` of the readings of each readout.
+
+    `fit_moments` matches each mean and each variance, within standard errors that follow from `n`.
+    `sd` may be NaN where `n` is 1. `read_measurements` makes a summary from a table.
+
+    Args:
+        noise: the assay's standard deviation, which `sd` includes and the population does not.
+        relative_noise: the same, as a share of the true value. The two add in quadrature.
+        error_floor: the least relative error of a mean, for when `n` is huge. A variance gets
+            twice that, or give a pair.
+        variances: whether to fit the variances. Means alone leave the spread open.
+        quantiles: more to fit, as `{0.5: medians}`.
+        fractions: more to fit, as `{threshold: fraction of each readout above it}`.
+        correlations: more to fit, as `{(0, 1): correlation of those two readouts}`.
+    """
+
+    mean: Float[Array, " r"]
+    sd: Float[Array, " r"]
+    n: Float[Array, " r"]
+    assay: Assay
+    target: Float[Array, " m"]
+    sigma: Float[Array, " m"]
+    threshold: Float[Array, " m"]
+    position: Int[Array, " r"] | None
+    influence: Influence | None
+    columns: tuple[Column, ...] = eqx.field(static=True)
+    rows: tuple[Row, ...] | None = eqx.field(static=True)
+    notes: tuple[str, ...] = eqx.field(static=True)
+    outputs: int | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        mean: Any,
+        sd: Any,
+        n: Any,
+        noise: Any = 0.0,
+        *,
+        relative_noise: Any = 0.0,
+        error_floor: Any = 0.0,
+        variances: bool = True,
+        quantiles: Mapping[float, Any] | None = None,
+        fractions: Mapping[float, Any] | None = None,
+        correlations: Mapping[tuple[int, int], Any] | None = None,
+        _details: Details | None = None,
+    ) -> None:
+        details = _details or Details()
+        self.mean = as_vector(mean, "mean")
+        size = self.mean.size
+        with nullcontext() if is_traced(n) else jax.ensure_compile_time_eval():
+            n = per_group(n, "n", size)
+            self.n = require(n >= 1, "`n` must be at least 1.", n)
+        sd = per_group(sd, "sd", size, finite=False)
+        sd = jnp.where(jnp.isnan(sd) & (n == 1), 0, sd)
+        message = "`sd` must be finite and not negative. It may be NaN only where `n` is 1."
+        self.sd = require(jnp.isfinite(sd) & (sd >= 0), message, sd)
+        self.assay = Assay(
+            _not_negative(noise, "noise", size),
+            _not_negative(relative_noise, "relative_noise", size),
+            *(as_vector(limit, "limit", finite=False) for limit in details.limits or ()),
+        )
+        # Traced sizes cannot shape the columns, so a single reading's variance is then all zeros.
+        several = np.ones(size, bool) if is_traced(n) else np.asarray(n) > 1
+        varied = np.flatnonzero(several & details.spread_known).tolist()
+        extras = details.extras or published_extras(quantiles, fractions, correlations, n)
+        extras = extras or Extras((), *np.zeros((3, 0), self.mean.dtype))
+        self.columns = (
+            *(Column("mean", group, group) for group in range(size)),
+            *(Column("variance", group, group) for group in varied if variances),
+            *extras.columns,
+        )
+        self.threshold, self.target, sigma = targets_and_errors(
+            self.columns,
+            self.mean,
+            self.sd,
+            self.n,
+            details.kurtosis,
+            self.assay,
+            _as_floor(error_floor),
+            extras[1:],
+        )
+        self.sigma = require(
+            (sigma > 0) & jnp.isfinite(sigma),
+            "There is no spread to take error bars from: every `sd` is zero or every `n` is 1, or "
+            "their squares overflow. Give `noise`, `relative_noise` or `error_floor`, or rescale.",
+            sigma,
+        )
+        self.rows, self.notes = details.rows, details.notes
+        self.position, self.influence = None, None
+        self.outputs = size if self.rows is None else None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What each group of readings measured."""
+        if self.rows is None:
+            return tuple(f"readout {index}" for index in range(self.mean.shape[-1]))
+        return tuple(row.label for row in self.rows)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What each column is."""
+        names = self.names
+        return tuple(column.label(names) for column in self.columns)
+
+    @property
+    def readout(self) -> Int[Array, " m"]:
+        """For each column, the index of the model's readout; the first, for a correlation."""
+        self._require_aligned()
+        groups = jnp.array([column.group for column in self.columns])
+        return groups if self.position is None else self.position[..., groups]
+
+    @property
+    def readouts(self) -> dict[int, Readout]:
+        """The table's arm, time and name for each of the model's outputs that it measured."""
+        pairs = zip(np.asarray(self.readout).tolist(), self.rows or (), strict=False)
+        return {index: Readout(row.arm, row.time, row.name) for index, row in pairs}
+
+    def aligned(self, model: Any, q: int) -> "Summary":
+        """This summary, matched to the `q` outputs of `model`.
+
+        A table's rows are matched by arm, time and name, and anything else by position.
+        """
+        q = as_count(q, "q")
+        table = None if model is None or self.rows is None else as_model(model).readouts()
+        if self.rows is not None and table is not None:
+            return self._replace(position=match(self.rows, table, q), outputs=q)
+        self._require_aligned()
+        if self.outputs != q:
+            raise ValueError(f"The summary has {self.outputs} readouts, but the model has {q}.")
+        return self
+
+    def by_position(self) -> "Summary":
+        """This summary, to be matched to a model's outputs in the order of `names`."""
+        return self._replace(position=None, outputs=self.mean.shape[-1])
+
+    def features(self, u: Any) -> Float[Array, "n m"]:
+        """For each row of the model's outputs, the columns whose averages should be `target`."""
+        self._require_aligned()
+        u = as_rows(u, "u", finite=False)
+        if u.shape[1] != self.outputs:
+            raise ValueError(f"`u` has {u.shape[1]} columns, but the summary needs {self.outputs}.")
+        return _features(self, u)
+
+    def resampled(self, key: PRNGKeyArray) -> "Summary":
+        """A bootstrap replicate: each target moves by its standard error, which stays as it is.
+
+        With readings, each subject gets a normal multiplier, so statistics that share subjects
+        move together. Without them the columns move independently.
+        """
+        return _resampled(self, as_key(key))
+
+    def _require_aligned(self) -> None:
+        if self.outputs is None:
+            raise ValueError(
+                "The table's rows are matched to the model's readouts by time and name, but the "
+                "model gives neither. Use an ODEModel or `Labelled(function, ts, observables)`, or "
+                "`summary.by_position()` if the outputs are in the order of `summary.names`."
+            )
+
+    def _replace(self, **fields: Any) -> "Summary":
+        changed = copy.copy(self)
+        for name, value in fields.items():
+            object.__setattr__(changed, name, value)
+        return changed
+
+    def __str__(self) -> str:
+        if is_traced(self) or self.mean.ndim > 1:
+            return repr(self)
+        width = max(map(len, self.names))
+        lines = [f"{'':{width}} {'n':>7} {'mean':>10} {'± error':>10} {'sd':>10}"]
+        numbers = (np.asarray(column) for column in (self.n, self.mean, self.sigma, self.sd))
+        for name, n, mean, error, sd in zip(self.names, *numbers, strict=False):
+            spread = f"{sd:.4g}" if n > 1 or sd > 0 else "-"
+            lines.append(f"{name:{width}} {n:7.0f} {mean:10.4g} {error:10.3g} {spread:>10}")
+        return "\n".join([*lines, *self.notes])
+
+
+def _not_negative(value: Any, name: str, size: int) -> Float[Array, " r"]:
+    vector = per_group(value, name, size)
+    return require(vector >= 0, f"`{name}` must not be negative.", vector)
+
+
+def _as_floor(value: Any) -> Float[Array, " 2"]:
+    floor = as_vector(value, "error_floor")
+    if floor.size > 2:
+        raise ValueError("`error_floor` must be one number, or a pair for means and variances.")
+    floor = require(floor >= 0, "`error_floor` must not be negative.", floor)
+    return floor if floor.size == 2 else floor * np.array([1, 2], floor.dtype)
+
+
+@jax.jit
+def _features(summary: Summary, u: Float[Array, "n q"]) -> Float[Array, "n m"]:
+    u = u if summary.position is None else u[:, summary.position]
+    reading, noise = summary.assay.moments(u)
+    deviation = reading - summary.mean
+    square = deviation**2 + noise
+    blocks = [reading, jnp.where(summary.n > 1, square, 0)[:, _varied(summary)]]
+    for kind in ("quantile", "fraction"):
+        index, group, _ = select(summary.columns, kind)
+        variance = summary.assay.variance(u)[:, group]
+        below = chance_at_most(summary.threshold[index], u[:, group], variance)
+        blocks.append(below if kind == "quantile" else 1 - below)
+    # The correlation to first order. The bare product would add the errors of both variances.
+    index, a, b = select(summary.columns, "correlation")
+    scores, squares = divide(deviation, summary.sd), divide(square, summary.sd**2)
+    excess = (squares[:, a] + squares[:, b]) / 2 - 1
+    blocks.append(scores[:, a] * scores[:, b] - summary.target[index] * excess)
+    return jnp.hstack(blocks).astype(u.dtype)
+
+
+def _varied(summary: Summary) -> np.ndarray | slice:
+    group = select(summary.columns, "variance")[1]
+    return slice(None) if len(group) == len(summary.mean) else group
+
+
+@jax.jit
+def _resampled(summary: Summary, key: PRNGKeyArray) -> Summary:
+    target, sigma, influence = summary.target, summary.sigma, summary.influence
+    column_key, subject_key = jax.random.split(key)
+    z = jax.random.normal(column_key, target.shape, target.dtype)
+    if influence is not None:
+        multipliers = jax.random.normal(subject_key, (influence.subjects,), target.dtype)
+        moves = influence.value * multipliers[influence.subject]
+        z = z.at[influence.column].set(0).at[influence.column].add(moves)
+    moved = target + sigma * z
+    # A lognormal step keeps a variance positive, with the same mean and standard deviation.
+    index, group, _ = select(summary.columns, "variance")
+    step = jnp.log1p(divide(sigma[index], target[index]) ** 2)
+    variance = target[index] * jnp.exp(safe_sqrt(step) * z[index] - step / 2)
+    moved = moved.at[index].set(variance)
+    index = select(summary.columns, "quantile", "fraction", "correlation")[0]
+    least = np.array([-(summary.columns[i].kind == "correlation") for i in index], moved.dtype)
+    moved = moved.at[index].set(jnp.clip(moved[index], least, 1))
+    sd = summary.sd.at[group].set(safe_sqrt(variance).astype(summary.sd.dtype))
+    return summary._replace(mean=moved[: len(sd)], sd=sd, target=moved)

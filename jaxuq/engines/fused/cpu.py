@@ -1,0 +1,143 @@
+"""Compile a program with LLVM, through Numba's llvmlite, and run it on the CPU."""
+
+import ctypes
+import functools
+import itertools
+import platform
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxuq.engines.fused import cache
+from jaxuq.engines.fused.print_llvm import MathFunction, print_llvm
+from jaxuq.engines.fused.program import Program
+from jaxuq.engines.fused.scalars import Unsupported
+
+SECONDS_PER_INSTRUCTION = 3e-5
+# Cells live on the stack, at up to 64 bytes each.
+MAX_CELLS = 40_000
+
+
+_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_compiling = threading.Lock()
+_library_numbers = itertools.count()
+
+
+class CpuKernel:
+    """Runs `lanes` samples in lockstep, one in each lane of the processor's vector registers."""
+
+    xp: Any = np
+    # Here a loop over the stages runs as fast as the stages written out, and compiles faster.
+    most_to_unroll = 0
+
+    def __init__(self, program: Program, dtype: np.dtype) -> None:
+        host = _host()
+        # A small program waits on its own results, so it has time for more registers of samples.
+        size = len(program.instructions)
+        registers = 4 if size < 800 else 2 if size < 1800 else 1
+        program.require_at_most(MAX_CELLS)
+        if registers * program.cell_count > MAX_CELLS:
+            registers = 1
+        self.lanes = registers * host.vector_bytes // dtype.itemsize
+        self.outputs = program.outputs.size
+        self._addresses: dict[str, int] = {}
+        find_function = functools.partial(self._find_function, dtype)
+        self._source = print_llvm(program, dtype, self.lanes, find_function, x86=_X86)
+        self._key = cache.key_of(host.description, self._source)
+        self._seconds = SECONDS_PER_INSTRUCTION * size * registers
+        self._function: Callable[..., None] | None = None
+
+    @staticmethod
+    def require_compiler() -> None:
+        _host()
+
+    def compile_seconds(self) -> float:
+        ready = self._function is not None or cache.read(self._key) is not None
+        return 0.0 if ready else self._seconds
+
+    def launch(self, *arrays: np.ndarray) -> None:
+        """Run on contiguous inputs, shared values, outputs and statuses, without the GIL."""
+        function, count = self._function or self._load(), len(arrays[0])
+        if count:
+            function(*(array.ctypes.data for array in arrays), count)
+
+    def _find_function(self, dtype: np.dtype, name: str, arity: int) -> MathFunction:
+        """The GNU C library's vector version of a math function, or else the plain one."""
+        host = _host()
+        name += "f" if dtype == np.float32 else ""
+        width = host.vector_bytes // dtype.itemsize
+        symbol = f"_ZGV{host.vector_abi}N{width}{'v' * arity}_{name}"
+        if not hasattr(host.vector_math, symbol):
+            return MathFunction(name, 1)
+        address = ctypes.cast(getattr(host.vector_math, symbol), ctypes.c_void_p).value
+        self._addresses[symbol] = address or 0
+        return MathFunction(symbol, width)
+
+    def _load(self) -> Callable[..., None]:
+        host = _host()
+        with _compiling:
+            if self._function is None:
+                if (code := cache.read(self._key)) is None:
+                    code = host.compile(self._source)
+                    cache.write(self._key, code)
+                builder = host.llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+                for symbol, address in self._addresses.items():
+                    builder.import_symbol(symbol, address)
+                name = f"kernel{next(_library_numbers)}"
+                # The machine code lives as long as this handle.
+                self._library = builder.export_symbol("solve").link(host.linker, name)
+                self._function = _SIGNATURE(self._library["solve"])
+        return self._function
+
+
+class _Host:
+    """LLVM, set up for this processor."""
+
+    def __init__(self) -> None:
+        try:
+            import llvmlite
+            import llvmlite.binding as llvm
+        except ImportError:
+            raise Unsupported("it needs llvmlite, from the `fused` extra") from None
+        if platform.system() == "Windows":
+            raise Unsupported("it does not run on Windows")
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        name, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+        self.llvm: Any = llvm
+        # Level 2 adds a scheduler that can take minutes, and gives code that is no faster.
+        self.machine = llvm.Target.from_default_triple().create_target_machine(
+            name, features.flatten(), opt=1, reloc="pic", codemodel="small"
+        )
+        self.linker = llvm.create_lljit_compiler(use_jit_link=True)
+        self.description = (
+            f"{llvmlite.__version__} {self.machine.triple} {name} {features.flatten()}"
+        )
+        # The letters are those of the vector function ABIs for x86-64 and AArch64.
+        if features.get("avx512dq"):
+            self.vector_bytes, self.vector_abi = 64, "e"
+        elif features.get("avx2"):
+            self.vector_bytes, self.vector_abi = 32, "d"
+        else:
+            self.vector_bytes, self.vector_abi = 16, "b" if _X86 else "n"
+        try:
+            self.vector_math = ctypes.CDLL("libmvec.so.1")
+        except OSError:
+            self.vector_math = None
+
+    def compile(self, source: str) -> bytes:
+        """The program is already simplified, so LLVM need only move cells to registers."""
+        llvm = self.llvm
+        module = llvm.parse_assembly(source, llvm.create_context())
+        module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.run(module, llvm.create_pass_builder(self.machine, llvm.PipelineTuningOptions()))
+        return self.machine.emit_object(module)
+
+
+_host = functools.cache(_Host)

@@ -1,0 +1,252 @@
+"""Print a program as LLVM IR in which every value is a vector of samples."""
+
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuq.engines.fused.program import Cells, Instruction, Program, Value
+
+_INTRINSICS = ("fabs", "sqrt", "floor", "ceil", "trunc", "rint")
+_ON_REALS = {
+    **{op: f"f{op} contract" for op in ("add", "sub", "mul", "div", "neg")},
+    **{op: f"fcmp o{op}" for op in ("lt", "le", "eq")},
+    "ne": "fcmp une",
+}
+_ON_OTHERS = {
+    **{op: op for op in ("add", "sub", "mul", "and", "or")},
+    **{"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"},
+}
+
+# LLVM's time is quadratic in the length of a basic block, so a branch that is always taken ends one
+# after this many instructions.
+_PIECE = 700
+
+# Lanes past the last row repeat it, so that no load or store needs a mask.
+_KERNEL = """
+define void @solve(ptr noalias %inputs, ptr noalias %shared, ptr noalias %outputs,
+                   ptr noalias %status, i64 %count) nounwind {{
+entry:
+{locals}
+  %always = icmp sgt i64 %count, 0
+  %last = sub i64 %count, 1
+  %last.one = insertelement {rows} poison, i64 %last, i64 0
+  %last.all = shufflevector {rows} %last.one, {rows} poison, {zeros}
+  br label %block
+block:
+  %first = phi i64 [0, %entry], [%next, %block.done]
+  %wanted = phi {rows} [<{lane_numbers}>, %entry], [%wanted.next, %block.done]
+  %inside = icmp slt {rows} %wanted, %last.all
+  %rows = select <{lanes} x i1> %inside, {rows} %wanted, {rows} %last.all
+{body}
+  br label %block.done
+block.done:
+  %next = add i64 %first, {lanes}
+  %wanted.next = add {rows} %wanted, splat (i64 {lanes})
+  %more = icmp slt i64 %next, %count
+  br i1 %more, label %block, label %exit
+exit:
+{epilogue}
+  ret void
+}}
+{declarations}
+"""
+
+# Decaying states reach subnormal numbers, which x86 processors handle slowly. XLA flushes them too.
+_FLUSH_SUBNORMALS = """  %saved_mode = alloca i32
+  %mode = alloca i32
+  call void @llvm.x86.sse.stmxcsr(ptr %saved_mode)
+  %old_mode = load i32, ptr %saved_mode
+  %new_mode = or i32 %old_mode, 32832
+  store i32 %new_mode, ptr %mode
+  call void @llvm.x86.sse.ldmxcsr(ptr %mode)"""
+_RESTORE_MODE = "  call void @llvm.x86.sse.ldmxcsr(ptr %saved_mode)"
+
+
+class MathFunction(NamedTuple):
+    """A symbol of a math library, and how many samples it takes at once."""
+
+    symbol: str
+    width: int
+
+
+def print_llvm(
+    program: Program,
+    dtype: np.dtype,
+    lanes: int,
+    find_function: Callable[[str, int], MathFunction],
+    *,
+    x86: bool,
+) -> str:
+    """The function `solve`, which runs blocks of `lanes` samples in lockstep."""
+    printer = _Printer(dtype, lanes, find_function)
+    for number, instruction in enumerate(program.instructions, 1):
+        printer.print(instruction)
+        if number % _PIECE == 0:
+            printer.lines.append(
+                f"  br i1 %always, label %piece{number}, label %exit\npiece{number}:"
+            )
+    local_lines = [
+        f"  %{cells.name} = alloca [{cells.size} x {printer.types[cells.kind]}]"
+        for cells in program.locals
+    ]
+    tables = [printer.table(cells, values) for cells, values in program.tables.items()]
+    if x86:
+        local_lines.append(_FLUSH_SUBNORMALS)
+        printer.declarations |= {f"void @llvm.x86.sse.{verb}mxcsr(ptr)" for verb in ("ld", "st")}
+    return _KERNEL.format(
+        lanes=lanes,
+        rows=f"<{lanes} x i64>",
+        zeros=f"<{lanes} x i32> zeroinitializer",
+        lane_numbers=", ".join(f"i64 {lane}" for lane in range(lanes)),
+        locals="\n".join(local_lines),
+        body="\n".join(printer.lines),
+        epilogue=_RESTORE_MODE if x86 else "",
+        declarations="\n".join(tables + [f"declare {d}" for d in sorted(printer.declarations)]),
+    )
+
+
+class _Printer:
+    def __init__(
+        self, dtype: np.dtype, lanes: int, find_function: Callable[[str, int], MathFunction]
+    ) -> None:
+        self.dtype, self.lanes, self.find_function = dtype, lanes, find_function
+        self.real = "double" if dtype == np.float64 else "float"
+        self.suffix = f"v{lanes}f{8 * dtype.itemsize}"
+        self.types = {
+            "real": f"<{lanes} x {self.real}>",
+            "bool": f"<{lanes} x i1>",
+            "index": "i64",
+            "flag": "i1",
+        }
+        self.lines: list[str] = []
+        self.declarations: set[str] = set()
+        self.labels: list[str] = []
+        self.row_starts: dict[Cells, str] = {}
+
+    def print(self, instruction: Instruction) -> None:
+        if instruction.result is not None:
+            self.lines.append(f"  %{instruction.result.name} = {self._expression(instruction)}")
+        elif instruction.op == "store":
+            self.lines.append(f"  {self._store(instruction)}")
+        else:
+            self.lines.append(f"  {self._control(instruction)}")
+
+    def table(self, cells: Cells, values: list[float]) -> str:
+        entries = ", ".join(map(self._number, values))
+        return f"@{cells.name} = private constant [{len(values)} x {self.real}] [{entries}]"
+
+    def _number(self, number: float) -> str:
+        with np.errstate(over="ignore"):
+            return f"{self.real} 0x{struct.pack('>d', self.dtype.type(number)).hex()}"
+
+    def _text(self, value: Value) -> str:
+        if value.name:
+            return f"%{value.name}"
+        if value.kind == "real":
+            return f"splat ({self._number(value.constant)})"
+        text = str(value.constant).lower()
+        return f"splat (i1 {text})" if value.kind == "bool" else text
+
+    def _typed(self, value: Value) -> str:
+        return f"{self.types[value.kind]} {self._text(value)}"
+
+    def _temporary(self, expression: str) -> str:
+        self.lines.append(f"  %t{len(self.lines)} = {expression}")
+        return f"%t{len(self.lines) - 1}"
+
+    def _call(self, result: str, symbol: str, *arguments: tuple[str, str], note: str = "") -> str:
+        self.declarations.add(f"{result} @{symbol}({', '.join(t for t, _ in arguments)}){note}")
+        return f"call {result} @{symbol}({', '.join(map(' '.join, arguments))})"
+
+    def _pointer(self, instruction: Instruction) -> tuple[str, str]:
+        """The type and name of a pointer to an entry. Rows have one pointer for each lane."""
+        cells, index = instruction.cells, self._typed(instruction.operands[0])
+        assert cells is not None
+        kind, base = "ptr", f"{'@' if cells.place == 'table' else '%'}{cells.name}"
+        if cells.place == "row":
+            kind, rows = f"<{self.lanes} x ptr>", f"<{self.lanes} x i64> %rows"
+            if cells not in self.row_starts:
+                starts = f"getelementptr [{cells.size} x {self.real}], ptr {base}, {rows}"
+                self.row_starts[cells] = self._temporary(starts)
+            base = self.row_starts[cells]
+        entry = self.types[cells.kind] if cells.place == "local" else self.real
+        return kind, self._temporary(f"getelementptr {entry}, {kind} {base}, {index}")
+
+    def _every_lane(self) -> tuple[tuple[str, str], ...]:
+        return ("i32", str(self.dtype.itemsize)), (self.types["bool"], "splat (i1 true)")
+
+    def _load(self, instruction: Instruction) -> str:
+        cells, pointer, vector = instruction.cells, self._pointer(instruction), self.types["real"]
+        assert cells is not None
+        if cells.place == "local":
+            return f"load {self.types[cells.kind]}, ptr {pointer[1]}"
+        if cells.place == "row":
+            gather = f"llvm.masked.gather.{self.suffix}.v{self.lanes}p0"
+            return self._call(vector, gather, pointer, *self._every_lane(), (vector, "poison"))
+        number = self._temporary(f"load {self.real}, ptr {pointer[1]}")
+        one = self._temporary(f"insertelement {vector} poison, {self.real} {number}, i64 0")
+        return f"shufflevector {vector} {one}, {vector} poison, {self._mask([0] * self.lanes)}"
+
+    def _store(self, instruction: Instruction) -> str:
+        pointer, value = self._pointer(instruction), instruction.operands[1]
+        if pointer[0] == "ptr":
+            return f"store {self._typed(value)}, ptr {pointer[1]}"
+        scatter = f"llvm.masked.scatter.{self.suffix}.v{self.lanes}p0"
+        stored = self.types["real"], self._text(value)
+        return self._call("void", scatter, stored, pointer, *self._every_lane())
+
+    def _expression(self, instruction: Instruction) -> str:
+        op, operands, vector = instruction.op, instruction.operands, self.types["real"]
+        first = self._typed(operands[0])
+        if op == "load":
+            return self._load(instruction)
+        if op == "select":
+            return f"select {', '.join(map(self._typed, operands))}"
+        if op == "not":
+            return f"xor {first}, {self._text(Value(operands[0].kind, constant=True))}"
+        if op == "any":
+            return (
+                f"icmp ne i{self.lanes} {self._temporary(f'bitcast {first} to i{self.lanes}')}, 0"
+            )
+        if name := (_ON_REALS if operands[0].kind == "real" else _ON_OTHERS).get(op):
+            return f"{name} {', '.join([first, *map(self._text, operands[1:])])}"
+        if op in _INTRINSICS:
+            return self._call(vector, f"llvm.{op}.{self.suffix}", (vector, self._text(operands[0])))
+        return self._library_call(op, operands)
+
+    def _mask(self, places: list[int] | range) -> str:
+        return f"<{len(places)} x i32> <{', '.join(f'i32 {place}' for place in places)}>"
+
+    def _library_call(self, op: str, operands: tuple[Value, ...]) -> str:
+        """Call a math function on as many samples at a time as it takes, and join the results."""
+        symbol, width = self.find_function(op, len(operands))
+        whole, piece = self.types["real"], f"<{width} x {self.real}>"
+        taken = piece if width > 1 else self.real
+        pieces = []
+        for start in range(0, self.lanes, width):
+            how = f"shufflevector {{}}, {whole} poison, {self._mask(range(start, start + width))}"
+            how = how if width > 1 else f"extractelement {{}}, i64 {start}"
+            arguments = [(taken, self._temporary(how.format(self._typed(a)))) for a in operands]
+            call = self._call(taken, symbol, *arguments, note=" nounwind willreturn memory(none)")
+            pieces.append(self._temporary(f"bitcast {taken} {self._temporary(call)} to {piece}"))
+        while len(pieces) > 1:
+            piece, width = f"<{width} x {self.real}>", 2 * width
+            pieces = [
+                self._temporary(
+                    f"shufflevector {piece} {a}, {piece} {b}, {self._mask(range(width))}"
+                )
+                for a, b in zip(pieces[::2], pieces[1::2], strict=True)
+            ]
+        return f"bitcast {whole} {pieces[0]} to {whole}"
+
+    def _control(self, instruction: Instruction) -> str:
+        if instruction.op == "loop":
+            self.labels.append(label := f"l{len(self.lines)}")
+            return f"br label %{label}\n{label}:"
+        if instruction.op == "exit_unless":
+            label, condition = self.labels[-1], self._typed(instruction.operands[0])
+            return f"br {condition}, label %{label}.in, label %{label}.out\n{label}.in:"
+        label = self.labels.pop()
+        return f"br label %{label}\n{label}.out:"

@@ -1,0 +1,130 @@
+"""The stages of an explicit Runge–Kutta step and of a Rosenbrock step, as statements."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxuq.engines.fused import scalars as s
+from jaxuq.engines.fused import sparse
+from jaxuq.engines.fused.program import Program
+from jaxuq.engines.fused.scalars import Node, Scalar
+from jaxuq.engines.rodas5p import SMALLEST_PIVOT
+from jaxuq.engines.steps import Trial
+from jaxuq.engines.tableaus import RODAS5P
+
+Vector: TypeAlias = Sequence[Scalar]
+
+
+# Here its fields are lists of scalars.
+_trial: Callable[..., Trial] = Trial
+
+
+class System(NamedTuple):
+    """A field and its derivatives, as formulas in the cells `time` and `state`."""
+
+    time: Node
+    state: list[Node]
+    slope: Vector
+    jacobian: Vector = ()
+    drift: Vector = ()
+
+
+class _Stages:
+    """The stage vectors. Their statements are written once in a loop, or once for each stage."""
+
+    def __init__(self, program: Program, count: int, system: System) -> None:
+        self.program, self.count, self.size = program, count, len(system.state)
+        work = s.count_operations(system.slope) + count * self.size
+        self.unroll = work <= program.most_to_unroll
+        self.cells = program.cells(count * self.size)
+
+    def __getitem__(self, stage: Scalar) -> list[Node]:
+        return self.cells.part(stage * self.size, self.size)
+
+    def numbers(self, start: int) -> Iterable[Scalar]:
+        return self.program.count(start, self.count, unroll=self.unroll)
+
+    def table(self, values: np.ndarray) -> Any:
+        flat = values.ravel().tolist()
+        return flat if self.unroll else self.program.table(flat)
+
+    def combine(self, stage: Scalar, start: Vector, table: Any, scale: Scalar = 1.0) -> Vector:
+        """`start` plus the earlier stages, weighted by `scale` times a row of a square table."""
+        sums = start if self.unroll else self.program.variables(start)
+        for earlier in self.program.count(0, stage, unroll=self.unroll):
+            weight = table[stage * self.count + earlier] * scale
+            updated = [a + weight * k for a, k in zip(sums, self[earlier], strict=True)]
+            if self.unroll:
+                sums = updated
+            else:
+                self.program.assign((sums, updated))
+        return sums
+
+    def total(self, weights: np.ndarray, scale: Scalar) -> Vector:
+        terms = [[weight * k for k in self[i]] for i, weight in enumerate(weights.tolist())]
+        return [scale * s.total(column) for column in zip(*terms, strict=True)]
+
+
+def explicit_step(
+    program: Program, system: System, tableau: Any, t: Node, h: Node, y: Vector, slope: Vector
+) -> Trial:
+    """A step by a Diffrax tableau. Its last stage is the slope at the new state."""
+    rows, nodes = list(tableau.a_lower), [0.0, *tableau.c]
+    if not tableau.fsal:
+        rows, nodes = [*rows, tableau.b_sol], [*nodes, 1.0]
+    stages = _Stages(program, len(nodes), system)
+    square = np.zeros((stages.count, stages.count))
+    square[np.tril_indices(stages.count, -1)] = np.concatenate(rows)
+    a, c = stages.table(square), stages.table(np.array(nodes))
+    program.assign((stages[0], slope))
+    for stage in stages.numbers(1):
+        point = stages.combine(stage, y, a, h)
+        program.assign((system.time, t + c[stage] * h), (system.state, point))
+        program.assign((stages[stage], system.slope))
+    last, before = stages[stages.count - 1], stages[stages.count - 2]
+    secant = list(map(s.subtract, last, before)), stages.total(square[-1] - square[-2], h)
+    return _trial(system.state, stages.total(tableau.b_error, h), last, secant)
+
+
+def rosenbrock_step(program: Program, system: System, t: Node, h: Node, y: Vector) -> Trial:
+    """A step of Rodas5P, with one sparse factorisation of I − hγJ. A small pivot rejects it."""
+    tableau, size = RODAS5P, len(y)
+    stages = _Stages(program, len(tableau.nodes), system)
+    program.assign((system.time, t), (system.state, y))
+    scale = h * tableau.gamma
+    # A field such as √y has no derivative at zero. Error control covers the omission.
+    usable = _unchanged if s.is_polynomial(system.jacobian) else _finite_or_zero
+    matrix = {
+        divmod(i, size): -(scale * usable(entry))
+        for i, entry in enumerate(system.jacobian)
+        if not s.is_zero(entry)
+    }
+    matrix |= {(i, i): 1.0 + matrix.get((i, i), 0.0) for i in range(size)}
+    order, factors = sparse.factor(matrix, size)
+    kept = program.keep([*(h * _finite_or_zero(g) for g in system.drift), *factors.values()])
+    drift, factors = kept[:size], dict(zip(factors, kept[size:], strict=True))
+
+    a, c, d, nodes = map(
+        stages.table, (tableau.a, tableau.gamma * tableau.c, tableau.d, tableau.nodes)
+    )
+    for stage in stages.numbers(0):
+        point = stages.combine(stage, y, a)
+        program.assign((system.time, t + nodes[stage] * h), (system.state, point))
+        side = [scale * (f + d[stage] * g) for f, g in zip(system.slope, drift, strict=True)]
+        solution = sparse.substitute(order, factors, stages.combine(stage, side, c))
+        program.assign((stages[stage], solution))
+    error = stages[stages.count - 1]
+    inverse_pivot = functools.reduce(s.larger, (abs(factors[i, i]) for i in order))
+    stable = inverse_pivot < 1 / SMALLEST_PIVOT
+    new = list(map(s.add, system.state, error))
+    return _trial(new, [s.where(stable, e, np.inf) for e in error])
+
+
+def _unchanged(derivative: Scalar) -> Scalar:
+    return derivative
+
+
+def _finite_or_zero(derivative: Scalar) -> Scalar:
+    return s.where(s.is_finite(derivative), derivative, 0.0)

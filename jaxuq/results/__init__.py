@@ -1,0 +1,1 @@
+"""What every result can do: statistics, densities, the report, prediction and export."""
