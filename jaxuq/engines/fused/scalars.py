@@ -22,6 +22,10 @@ class Unsupported(NotImplementedError):
     """The fused kernel cannot run this model or option. The message gives the reason."""
 
 
+class Unforeseen(Unsupported):
+    """Tracing failed in a way that is no known limit of the kernel, such as a change in JAX."""
+
+
 class Node:
     """One operation. It is `steady` if its value stays the same throughout a solve."""
 

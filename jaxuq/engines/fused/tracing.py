@@ -14,7 +14,7 @@ from jaxuq._checks import is_traced
 from jaxuq.engines.fused import arrays, dense, elementwise, indexing
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.arrays import Scalars, all_known, apply, from_values
-from jaxuq.engines.fused.scalars import Unsupported
+from jaxuq.engines.fused.scalars import Unforeseen, Unsupported
 
 # About two seconds of evaluation. An equation costs as much as some twenty entries.
 MAX_WORK = 3_000_000
@@ -61,9 +61,11 @@ class _Evaluator:
             self._spend(eqn.outvars)
             try:
                 results = self._equation(eqn, *map(read, eqn.invars))
-            except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
+            except Unsupported:
+                raise
+            except Exception as error:
                 # The parameters of primitives change from one version of JAX to the next.
-                raise Unsupported(f"it uses `{eqn.primitive.name}` in an unknown way") from error
+                raise Unforeseen(f"tracing `{eqn.primitive.name}` raised {error!r}") from error
             results = results if eqn.primitive.multiple_results else [results]
             for variable, result in zip(eqn.outvars, results, strict=True):
                 values[variable] = np.asarray(result, object)
