@@ -1,12 +1,50 @@
 """Statistics of weighted rows. The weights sum to one, and a row of weight zero may be NaN."""
 
+import math
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
+from jaxuq._compiled import jit
 from jaxuq._jax import einsum, heaviest, matmul, safe_sqrt
 
 Weights = Float[Array, " n"]
+
+# A float32 running sum of this many terms is still right to about 1e-5.
+_BLOCK = 1024
+
+
+def binned_sum(
+    values: Float[Array, "n *rest"], bins: Int[Array, " n"], count: int
+) -> Float[Array, "count *rest"]:
+    """`jax.ops.segment_sum`, without drift. Rows whose bin is not in [0, `count`) are dropped.
+
+    A scatter-add keeps one running sum for each bin, which in float32 is off by per cents after
+    millions of terms. Here each block of √n rows is summed first, so no sum has more than √n terms.
+    """
+    if values.dtype != jnp.float32 or len(values) <= _BLOCK:
+        return jax.ops.segment_sum(values, bins, count)
+    size = max(_BLOCK, math.isqrt(len(values)))
+    bins = jnp.where((bins >= 0) & (bins < count), bins, count)
+
+    def add_block(carry: tuple[Array, Array], block: tuple[Array, Array]) -> tuple[tuple, None]:
+        (totals, leaders), (values, bins) = carry, block
+        # One of a bin's rows in this block, its leader, collects the others.
+        leaders = leaders.at[bins].set(jnp.arange(size, dtype=jnp.int32))
+        return (
+            totals.at[bins].add(jax.ops.segment_sum(values, leaders[bins], size)),
+            leaders,
+        ), None
+
+    start = jnp.zeros((count + 1, *values.shape[1:]), values.dtype), jnp.zeros(count + 1, jnp.int32)
+    (totals, _), _ = jax.lax.scan(add_block, start, (_blocks(values, size), _blocks(bins, size)))
+    return totals[:count]
+
+
+def _blocks(rows: Shaped[Array, "n *rest"], size: int) -> Shaped[Array, "blocks size *rest"]:
+    padded = jnp.pad(rows, [(0, -len(rows) % size)] + [(0, 0)] * (rows.ndim - 1))
+    return padded.reshape(-1, size, *rows.shape[1:])
 
 
 def _masked(weights: Weights, values: Shaped[Array, "n *rest"]) -> Shaped[Array, "n *rest"]:
@@ -14,12 +52,12 @@ def _masked(weights: Weights, values: Shaped[Array, "n *rest"]) -> Shaped[Array,
     return jnp.where(counts | jnp.isfinite(values), values, 0)
 
 
-@jax.jit
+@jit
 def ess(weights: Weights) -> Float[Array, ""]:
     return 1 / jnp.sum(weights**2, axis=-1)
 
 
-@jax.jit
+@jit
 def mean(weights: Weights, values: Shaped[Array, "n *rest"]) -> Float[Array, "*rest"]:
     # Summing differences from one row keeps the digits that a large offset would take.
     values = _masked(weights, values).astype(jnp.result_type(values, weights))
@@ -28,13 +66,13 @@ def mean(weights: Weights, values: Shaped[Array, "n *rest"]) -> Float[Array, "*r
     return origin + einsum("n,n...->...", weights, values - origin)
 
 
-@jax.jit
+@jit
 def cov(weights: Weights, rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
     centred = _masked(weights, rows) - mean(weights, rows)
     return matmul(centred.T * weights, centred)
 
 
-@jax.jit
+@jit
 def std(weights: Weights, rows: Float[Array, "n d"]) -> Float[Array, " d"]:
     centred = _masked(weights, rows) - mean(weights, rows)
     # In float32 the squares of very small or large units would leave the range.
@@ -43,7 +81,7 @@ def std(weights: Weights, rows: Float[Array, "n d"]) -> Float[Array, " d"]:
     return unit * safe_sqrt(matmul(weights, _masked(weights, (centred / unit) ** 2)))
 
 
-@jax.jit
+@jit
 def quantile(
     weights: Weights, rows: Float[Array, "n d"], q: Float[Array, "*q"]
 ) -> Float[Array, "*q d"]:
