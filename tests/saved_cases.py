@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxuq as uq
-from jaxuq.files.classes import FORMAT_VERSION
+from jaxuq.files.schema import FORMAT_VERSION
 
 SAVED = Path(__file__).parent / "data" / "saved"
-CURRENT = SAVED / f"v{FORMAT_VERSION}"
+V1, CURRENT = SAVED / "v1", SAVED / f"v{FORMAT_VERSION}"
 TIMES = np.array([0.5, 1.0, 2.0])
 NODES = 256
 
@@ -58,7 +58,9 @@ def code_of(name):
     """What `load` needs beside the file."""
     if name == "own_code":
         return {"model": plane, "prior": disc(), "loss": Doubled(), "constraint": Positive()}
-    return {} if name in ("priors", "inversion") else {"model": ARMS if name == "table" else plane}
+    if name in ("priors", "inversion"):
+        return {}
+    return {"model": ARMS if name in ("table", "selected") else plane}
 
 
 def table():
@@ -74,7 +76,7 @@ def table():
 
 
 def build():
-    """Between them these hold every class of the format."""
+    """Between them these hold every kind of the format."""
     key = jax.random.key(0)
 
     def nodes(prior, model=plane):
@@ -100,6 +102,7 @@ def build():
     return {
         "priors": uq.Ensemble(x, u, np.arange(1, 33), prior=priors, model=labels),
         "table": uq.fit_moments(nodes(rates, ARMS), summary),
+        "selected": nodes(rates, ARMS).select([7, 0]),
         "covariance": uq.fit_moments(
             square, moments, sigma=0.02, lam=uq.TargetESS(200), regulariser="entropy"
         ),
@@ -126,7 +129,7 @@ def facts(result):
     ensemble = getattr(result, "ensemble", result)
     weights, x = np.asarray(result.weights), np.asarray(ensemble.x)
     found = {"names": list(ensemble.names), "mean": (weights @ x).tolist()}
-    found["outputs"] = (weights @ np.asarray(ensemble.u)).tolist()
+    found["outputs"] = (weights @ np.asarray(ensemble.filled)).tolist()
     if isinstance(result, uq.MomentFit):
         found |= {"labels": list(result.labels), "residuals": result.residuals.tolist()}
         found |= {"lam": float(result.lam), "converged": bool(result.converged)}

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import stat
@@ -8,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import saved_cases as cases
-from saved_cases import CURRENT, plane
+from saved_cases import V1, plane
 
 import jaxuq as uq
-from jaxuq.files.classes import FORMAT_VERSION
+from jaxuq.files.schema import FORMAT_VERSION
 
 Y = [1.2, -0.3]
 
@@ -29,6 +30,12 @@ def path(tmp_path):
 @pytest.fixture(scope="module")
 def fit():
     return uq.fit_moments(square(), Y, lam=0.01)
+
+
+def assert_same(a, b):
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    for left, right in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
+        np.testing.assert_array_equal(left, right, strict=True)
 
 
 def rewritten(source, path, text=("", ""), **changes):
@@ -58,11 +65,34 @@ def test_a_loaded_ensemble_is_fitted_as_the_original(fit, path):
     np.testing.assert_array_equal(uq.fit_moments(uq.load(path), Y, lam=0.01).weights, fit.weights)
 
 
-@pytest.mark.parametrize("source", sorted(CURRENT.glob("*.npz")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("source", sorted(cases.SAVED.glob("*/*.npz")), ids=lambda path: path.stem)
 def test_saving_again_loses_nothing(source, path):
-    uq.save(path, uq.load(source))
     code = cases.code_of(source.stem) | {"check": False}
-    assert eqx.tree_equal(uq.load(path, **code), uq.load(source, **code))
+    uq.save(path, uq.load(source, code.get("model"), check=False))
+    assert_same(uq.load(path, **code), uq.load(source, **code))
+
+
+def test_a_batch_comes_back_bit_for_bit(path):
+    fit = uq.load(V1 / "table.npz")
+    for result in (fit, uq.load(V1 / "priors.npz")):
+        batch = jax.vmap(lambda scale, result=result: scaled(result, scale))(jnp.arange(1.0, 4.0))
+        uq.save(path, batch)
+        assert_same(uq.load(path), batch)
+
+
+def scaled(result, scale):
+    return jax.tree.map(lambda leaf: scale * leaf if leaf.dtype == float else leaf, result)
+
+
+def test_selected_outputs_open_with_the_whole_model(fit, path):
+    chosen = fit.ensemble.select([1, 0]).select(0)
+    uq.save(path, chosen)
+    assert uq.load(path).model is None
+    for model in (plane, chosen.model):
+        np.testing.assert_array_equal(uq.load(path, model).model(jnp.array([1.0, 3.0])), [-5])
+    labels = uq.Labelled(None, [0.1, 0.7])
+    uq.save(path, uq.Ensemble(chosen.x, fit.ensemble.u, model=labels).select(1))
+    assert uq.load(path).model.readouts().rows() == [(None, 0.7, None)]
 
 
 @pytest.mark.parametrize(
@@ -76,12 +106,12 @@ def test_saving_again_loses_nothing(source, path):
 )
 def test_another_model_is_refused(model, message):
     with pytest.raises(ValueError, match=message):
-        uq.load(CURRENT / "huber.npz", model)
-    assert uq.load(CURRENT / "huber.npz", model, check=False).model is model
+        uq.load(V1 / "huber.npz", model)
+    assert uq.load(V1 / "huber.npz", model, check=False).model is model
 
 
 def test_code_that_was_left_out_is_asked_for_by_name():
-    source = CURRENT / "own_code.npz"
+    source = V1 / "own_code.npz"
     fit = uq.load(source, plane)
     assert "converged" in str(fit)
     np.testing.assert_array_equal(fit.bounds, [[0, 0], [1, 1]])
@@ -98,7 +128,7 @@ def test_code_that_was_left_out_is_asked_for_by_name():
     with pytest.raises(ValueError, match="had none"):
         uq.load(source, observed=uq.Box(0, 1))
     with pytest.raises(ValueError, match="bounds"):
-        uq.load(CURRENT / "huber.npz", prior=uq.Box([0, 0], [1, 2], names=["a", "β"]))
+        uq.load(V1 / "huber.npz", prior=uq.Box([0, 0], [1, 2], names=["a", "β"]))
 
 
 def test_a_subclass_is_not_saved_as_its_parent(path):
@@ -124,9 +154,16 @@ def test_an_earlier_result_with_another_model_does_not_get_this_one(fit, path):
         loaded.prior.pdf([0.5, 0.5])
 
 
-def test_float64_is_not_rounded(float32):
-    with pytest.raises(ValueError, match="float64 .* x64"):
-        uq.load(CURRENT / "huber.npz")
+def test_float64_opens_in_a_float32_session(float32, path):
+    fit = uq.load(V1 / "huber.npz", plane)
+    facts = json.loads((V1 / "facts.json").read_text())["huber"]
+    assert not jax.config.jax_enable_x64 and fit.weights.dtype == np.float32
+    np.testing.assert_allclose(fit.mean(), facts["mean"], rtol=1e-5)
+    np.testing.assert_allclose(fit.pdf(fit.ensemble.x[:4]), facts["pdf"], rtol=1e-5)
+    u = np.load(V1 / "huber.npz")["ensemble.u"]
+    for scale in (1e50, 1e-50):
+        with pytest.raises(ValueError, match="outside the range of float32.*ensemble.u"):
+            uq.load(rewritten(V1 / "huber.npz", path, **{"ensemble.u": scale * u}))
 
 
 def test_float32_stays_float32(float32, path):
@@ -169,14 +206,32 @@ def test_no_damaged_byte_goes_unnoticed(path):
         ({"ensemble.u": None}, "damaged.*ensemble.u"),
         ({"outcome.weights": np.ones(3)}, "damaged.*outcome.weights"),
         ({"outcome.weights": np.array([{}], object)}, "damaged.*pickle"),
-        ({"text": ('"Huber"', '"collections.Counter"')}, "damaged.*no class of the format"),
-        ({"text": ('"delta"', '"prox"')}, "damaged.*fields"),
+        ({"text": ('"Huber"', '"collections.Counter"')}, "damaged.*no kind of the format"),
+        ({"text": ('"delta"', '"prox"')}, "damaged.*Huber has the unknown entry 'prox'"),
+        ({"text": ('"Quadratic"', '"Huber"'), "source": "table"}, "damaged.*lacks.*'delta'"),
+        ({"text": ('"Huber"', '["Huber"]')}, "damaged.*its description has"),
         ({"jaxuq_description": np.bytes_(json.dumps([1]))}, "damaged.*no ensemble"),
     ],
 )
-def test_a_bad_file_is_named_for_what_it_is(changes, message, path):
+@pytest.mark.parametrize("version", [1, FORMAT_VERSION])
+def test_a_bad_file_is_named_for_what_it_is(changes, message, version, path):
+    changes = dict(changes)
+    source = V1 / f"{changes.pop('source', 'huber')}.npz"
+    if version > 1:
+        uq.save(path, uq.load(source))
     with pytest.raises(ValueError, match=message):
-        uq.load(rewritten(CURRENT / "huber.npz", path, **changes))
+        uq.load(rewritten(path if version > 1 else source, path, **changes))
+
+
+def test_a_failed_save_names_the_path(fit, path, monkeypatch):
+    def full(file, **_):
+        raise OSError(errno.ENOSPC, "No space left on device", file.name)
+
+    monkeypatch.setattr(np, "savez", full)
+    with pytest.raises(OSError, match="No space left") as caught:
+        uq.save(path, fit)
+    assert (caught.value.filename, caught.value.errno) == (str(path), errno.ENOSPC)
+    assert not os.listdir(path.parent)
 
 
 def test_a_failed_save_leaves_the_old_file(fit, path, monkeypatch):
@@ -231,8 +286,8 @@ def test_fresh_individuals_do_not_repeat(fit, key):
 
 
 def test_a_virtual_population_names_its_outputs():
-    full = uq.virtual_population(uq.load(CURRENT / "table.npz", cases.ARMS))
+    full = uq.virtual_population(uq.load(V1 / "table.npz", cases.ARMS))
     heading = "drug at t = 2 in high"
     np.testing.assert_allclose(full[heading], 3 * full["size"] * np.exp(-2 * full.rate))
-    bare = uq.virtual_population(uq.load(CURRENT / "table.npz"))
+    bare = uq.virtual_population(uq.load(V1 / "table.npz"))
     assert bare[heading].equals(full[heading]) and bare.columns.is_unique

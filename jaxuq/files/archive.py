@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxuq.files.classes import FORMAT_VERSION
+from jaxuq.files.schema import FORMAT_VERSION
 
 Arrays = dict[str, np.ndarray]
 
@@ -38,6 +38,13 @@ def write(path: Path, description: Any, arrays: Arrays) -> None:
         raise PermissionError(errno.EACCES, "`path` is read-only", str(path))
     text = json.dumps(description, allow_nan=False, separators=(",", ":")).encode()
     members: dict[str, Any] = {_VERSION: FORMAT_VERSION, _DESCRIPTION: np.bytes_(text), **arrays}
+    try:
+        _replace(target, members)
+    except OSError as error:  # It names the temporary file, which the user does not know.
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
+
+
+def _replace(target: Path, members: dict[str, Any]) -> None:
     partial = target.with_name(f".jaxuq-{uuid.uuid4().hex}.tmp")
     try:
         with partial.open("xb") as file:
@@ -51,8 +58,8 @@ def write(path: Path, description: Any, arrays: Arrays) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read(path: Path) -> tuple[Any, Arrays]:
-    """The description and the arrays, once every checksum has passed."""
+def read(path: Path) -> tuple[int, Any, Arrays]:
+    """The format version, the description and the arrays, once every checksum has passed."""
     with path.open("rb") as file:
         if (start := file.read(2)) != b"PK" and start and not zipfile.is_zipfile(file):
             raise ValueError(f"{path} is not an .npz file, so `save` did not write it.")
@@ -64,7 +71,7 @@ def read(path: Path) -> tuple[Any, Arrays]:
                 version = _version(archive) if ours else None
                 if version is not None and version <= FORMAT_VERSION:
                     arrays = {name: np.asarray(archive[name]) for name in archive.files}
-                    return json.loads(arrays[_DESCRIPTION].item()), arrays
+                    return version, json.loads(arrays[_DESCRIPTION].item()), arrays
         except (*_UNREADABLE, KeyError, TypeError) as error:
             raise damaged(path, error) from error
     if version is None:

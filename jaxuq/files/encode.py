@@ -1,8 +1,8 @@
 """Take a result apart into a description, which is plain JSON, and named arrays.
 
-A tuple becomes a list. An object becomes `{"class": name, "fields": {...}}`, an array becomes
+A tuple becomes a list. An object becomes `{"kind": name, "entries": {...}}`, an array becomes
 `{"array": name, "dtype": ..., "shape": [...]}`, and an infinite float becomes `{"float": "inf"}`.
-`{"packed": ...}` is a `Packed`, and `{"given": "model"}` marks where `load` puts the model.
+`{"given": "model"}` marks where `load` puts the model.
 """
 
 import math
@@ -11,21 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxuq._jax import Packed
 from jaxuq.files.archive import Arrays
-from jaxuq.files.classes import CLASSES, fields_of
-from jaxuq.files.stand_ins import (
-    NOT_GIVEN,
-    UnsavedConstraint,
-    UnsavedLoss,
-    UnsavedModel,
-    UnsavedPrior,
-)
+from jaxuq.files.schema import KIND_OF_CLASS, KINDS
+from jaxuq.files.schema.fields import Entry
+from jaxuq.files.stand_ins import NOT_GIVEN, UnsavedModel, unwrapped
+from jaxuq.models.labelled import Selected
 
-_NAMES = {kind: name for name, kind in CLASSES.items()}
-# The fields that may hold a user's code. `load` has an argument named for each.
-_OPEN = ("prior", "observed", "loss", "constraint")
-_GIVEN = {"given": "model"}
+Place = tuple[str, ...]
+"""The names of the entries that lead from the result to a value."""
 
 
 class _HoldsCode(TypeError):
@@ -34,29 +27,31 @@ class _HoldsCode(TypeError):
 
 def encode(result: Any) -> tuple[Any, Arrays]:
     encoder = _Encoder(getattr(result, "ensemble", result).model)
-    return encoder.describe(result, ()), dict(encoder.arrays.values())
+    description = encoder.describe(result, (), None)
+    return description, {name: np.asarray(array) for name, array in encoder.arrays.values()}
 
 
 class _Encoder:
     def __init__(self, model: Any) -> None:
-        self.model = model
-        self.arrays: dict[int, tuple[str, np.ndarray]] = {}
-        self.alive: list[Any] = []  # So that no `id` is used twice.
+        self.model = unwrapped(model)
+        self.arrays: dict[int, tuple[str, Any]] = {}  # By `id`, to store each array once.
 
-    def describe(self, value: Any, place: tuple[str, ...]) -> Any:
+    def describe(self, value: Any, place: Place, argument: str | None) -> Any:
+        """`argument` names the outermost part around `value` that `load` can replace."""
         if isinstance(value, jax.Array | np.ndarray):
-            return self._array(value, place)
-        if type(value) in _NAMES:
-            fields = {}
-            for name, attribute in fields_of(type(value)).items():
-                part = self._storable if name in _OPEN else self.describe
-                fields[name] = part(getattr(value, attribute), (*place, name))
-            return {"class": _NAMES[type(value)], "fields": fields}
-        if isinstance(value, Packed):
-            part = self._storable if place[-1] == "model" else self.describe
-            return {"packed": part(value.unpack(), place)}
+            name, _ = self.arrays.setdefault(id(value), (".".join(place), value))
+            return {"array": name, "dtype": value.dtype.name, "shape": value.shape}
+        if isinstance(value, UnsavedModel) and value == NOT_GIVEN:
+            return {"given": "model"}
+        if kind := KIND_OF_CLASS.get(type(value)):
+            entries = {}
+            for name, part in KINDS[kind].split(value).items():
+                entry = KINDS[kind].entries[name]
+                if type(part) is not type(entry.default) or part != entry.default:
+                    entries[name] = self._entry(entry, part, (*place, name), argument)
+            return {"kind": kind, "entries": entries}
         if type(value) is tuple:
-            return [self.describe(item, (*place, str(index))) for index, item in enumerate(value)]
+            return [self.describe(v, (*place, str(i)), argument) for i, v in enumerate(value)]
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": str(value)}
@@ -66,43 +61,28 @@ class _Encoder:
             f"A file cannot hold the {type(value).__name__} at `{'.'.join(('result', *place))}`."
         )
 
-    def _array(self, value: Any, place: tuple[str, ...]) -> Any:
-        if id(value) not in self.arrays:
-            # A NumPy array counts for as many digits as JAX would take from it.
-            array = value if isinstance(value, jax.Array) else jax.numpy.asarray(value)
-            self.arrays[id(value)] = ".".join(place), np.asarray(array)
-            self.alive.append(value)
-        name, array = self.arrays[id(value)]
-        return {"array": name, "dtype": array.dtype.name, "shape": array.shape}
-
-    def _storable(self, value: Any, place: tuple[str, ...]) -> Any:
-        """All of `value`, or a stand-in if any of it is code."""
-        if type(value) is UnsavedModel and value == NOT_GIVEN:
-            return _GIVEN
-        known = dict(self.arrays)
+    def _entry(self, entry: Entry, value: Any, place: Place, argument: str | None) -> Any:
+        """All of `value`, or the entry's stand-in if any of it is code."""
+        if entry.stand_in is None:
+            return self.describe(value, place, argument)
+        argument, before = argument or entry.name, dict(self.arrays)
         try:
-            return self.describe(value, place)
+            return self.describe(value, place, argument)
         except _HoldsCode:
-            self.arrays = known
-        if place[-1] == "model" and _same_model(value, self.model):
-            return _GIVEN
-        return self.describe(_stand_in(value, place), place)
+            self.arrays = before
+        if entry.name == "model" and _same_model(unwrapped(value), self.model):
+            return self.describe(_without_code(value), place, argument)
+        return self.describe(entry.stand_in(value, argument), place, argument)
+
+
+def _without_code(model: Any) -> Any:
+    """Keep which outputs were selected, so that `load` takes the whole model."""
+    if isinstance(model, Selected):
+        return Selected(_without_code(model.model), model.columns)
+    return NOT_GIVEN
 
 
 def _same_model(a: Any, b: Any) -> bool:
     """Unpacking rebuilds a model, but from the same leaves."""
     (leaves, structure), (others, other_structure) = jax.tree.flatten(a), jax.tree.flatten(b)
     return structure == other_structure and all(x is y for x, y in zip(leaves, others, strict=True))
-
-
-def _stand_in(value: Any, place: tuple[str, ...]) -> Any:
-    kind, argument = type(value).__name__, next(name for name in place if name in _OPEN)
-    if place[-1] == "model":
-        return UnsavedModel("earlier result's model", argument)
-    if place[-1] in ("loss", "constraint"):
-        return (UnsavedLoss if place[-1] == "loss" else UnsavedConstraint)(kind, argument)
-    lower, upper = map(jax.numpy.asarray, value.bounds)
-    names, log = tuple(value.names), tuple(value.log_scaled)
-    return UnsavedPrior(
-        kind=kind, argument=argument, names=names, lower=lower, upper=upper, log=log
-    )

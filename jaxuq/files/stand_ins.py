@@ -3,8 +3,11 @@
 from typing import Any, NoReturn
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxuq.models.base import Function
+from jaxuq.models.labelled import Selected
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.losses import Loss
 from jaxuq.priors.base import Prior
@@ -15,6 +18,10 @@ class Unsaved(eqx.Module):
 
     kind: str = eqx.field(static=True)
     argument: str = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, value: Any, argument: str) -> "Unsaved":
+        return cls(type(value).__name__, argument)
 
 
 def _refuse(self: Any, *_: Any, **__: Any) -> NoReturn:
@@ -31,6 +38,12 @@ class UnsavedPrior(Unsaved, Prior):
     lower: Float[Array, " d"]
     upper: Float[Array, " d"]
     log: tuple[bool, ...] = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, value: Prior, argument: str) -> "UnsavedPrior":
+        lower, upper = map(jnp.asarray, value.bounds)
+        kind, names, log = type(value).__name__, tuple(value.names), tuple(value.log_scaled)
+        return cls(kind=kind, argument=argument, names=names, lower=lower, upper=upper, log=log)
 
     @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
@@ -58,8 +71,19 @@ class UnsavedConstraint(Unsaved, Constraint):
 class UnsavedModel(Unsaved):
     """The model of an earlier result that serves as a prior."""
 
+    @classmethod
+    def of(cls, value: Any, argument: str) -> "UnsavedModel":
+        return cls("earlier result's model", argument)
+
     __call__ = _refuse
 
 
 NOT_GIVEN = UnsavedModel("model", "model")
 """Where an earlier result shares the model, and `load` was given none."""
+
+
+def unwrapped(model: Any) -> Any:
+    """The model as the user gave it, before `Ensemble.select` chose among its outputs."""
+    while isinstance(model, Selected):
+        model = model.model
+    return model.function if isinstance(model, Function) else model

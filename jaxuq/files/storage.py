@@ -1,21 +1,23 @@
 """Save and load ensembles and results."""
 
-from functools import reduce
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxuq._checks import require_eager
-from jaxuq._jax import Packed
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.files import archive
-from jaxuq.files.decode import decode, replaced
-from jaxuq.files.encode import encode
-from jaxuq.files.stand_ins import NOT_GIVEN, Unsaved
+from jaxuq.files.decode import decode
+from jaxuq.files.encode import Place, encode
+from jaxuq.files.schema import KIND_OF_CLASS, KINDS
+from jaxuq.files.stand_ins import NOT_GIVEN, Unsaved, unwrapped
+from jaxuq.files.upgrade import from_version_1
 from jaxuq.models.base import ModelLike, as_model
+from jaxuq.models.labelled import Selected
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.losses import Loss
 from jaxuq.priors.base import Prior
@@ -53,7 +55,8 @@ def load(
     """Read what `save` wrote. Nothing in the file is imported, unpickled or run. Eager only.
 
     Statistics, `print` and `resample` need only the file. Whatever needs a part that was not
-    stored raises an error that names the argument to pass here.
+    stored raises an error that names the argument to pass here. With x64 off, float64 arrays are
+    rounded to float32, as any argument would be.
 
     Args:
         model: The model that gave the outputs.
@@ -65,40 +68,65 @@ def load(
     require_eager("load")
     if model is not None and not callable(model):
         raise TypeError(f"`model` must be a function of x, but is {model!r}.")
-    description, arrays = archive.read(path)
-    wide = any(array.dtype.name == "float64" for array in arrays.values())
-    if wide and jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
-        raise ValueError(
-            f"{path} holds float64 numbers, which JAX would round to float32. Turn on x64 first: "
-            '`jax.config.update("jax_enable_x64", True)`.'
-        )
-    try:
-        result = decode(description, arrays, NOT_GIVEN if model is None else model)
-        if not isinstance(getattr(result, "ensemble", result), Ensemble):
-            raise ValueError("it holds no ensemble")
-    except (KeyError, ValueError, RecursionError) as error:
-        raise archive.damaged(path, error) from error
+    model = unwrapped(model)  # The file says which of its outputs were selected.
+    result = _open(path, NOT_GIVEN if model is None else model)
     within = () if isinstance(result, Ensemble) else ("ensemble",)
     for place, kind, part in (
         ((*within, "prior"), Prior, prior),
         (("observed",), Prior, observed),
-        (("terms", "loss"), Loss, loss),
-        (("terms", "constraint"), Constraint, constraint),
+        (("loss",), Loss, loss),
+        (("constraint",), Constraint, constraint),
     ):
         if part is not None:
             _check_part(result, place, kind, part, check)
-            result = replaced(result, place, part)
-    ensemble = getattr(result, "ensemble", result)
-    if model is not None and check and as_model(model).runnable:
-        _check_model(ensemble, result.weights, model)
-    if model is not None or isinstance(ensemble.model, Unsaved):
-        result = replaced(result, (*within, "_model"), Packed(model))
+            result = _replaced(result, place, part)
+    place = (*within, "model")
+    if model is None:
+        left_out = isinstance(unwrapped(_entry_at(result, place)), Unsaved)
+        return _replaced(result, place, None) if left_out else result
+    while isinstance(_entry_at(result, place), Selected):
+        place = (*place, "model")
+    result = _replaced(result, place, model)
+    if check and as_model(model).runnable:
+        _check_model(getattr(result, "ensemble", result), result.weights)
     return result
 
 
-def _check_part(result: Any, place: tuple[str, ...], kind: type, part: Any, same: bool) -> None:
-    name = place[-1]
-    saved: Any = reduce(lambda owner, field: getattr(owner, field, None), place, result)
+def _open(path: Path, model: ModelLike) -> Any:
+    version, description, arrays = archive.read(path)
+    try:
+        if version == 1:
+            description, arrays = from_version_1(description, arrays)
+        result = decode(description, arrays, model)
+        if not isinstance(getattr(result, "ensemble", result), Ensemble):
+            raise ValueError("it holds no ensemble")
+    except OverflowError as error:
+        raise ValueError(
+            f"{path} holds numbers outside the range of float32: {error}. Turn on x64 to open it."
+        ) from None
+    except (LookupError, TypeError, ValueError, RecursionError) as error:
+        raise archive.damaged(path, error) from error
+    return result
+
+
+def _entry_at(result: Any, place: Place) -> Any:
+    """The value at `place`, or None if there is no such entry."""
+    for name in place:
+        result = KINDS[KIND_OF_CLASS[type(result)]].split(result).get(name)
+    return result
+
+
+def _replaced(owner: Any, place: Place, value: Any) -> Any:
+    """A copy of `owner` with another `value` at `place`."""
+    if not place:
+        return value
+    fields = KINDS[KIND_OF_CLASS[type(owner)]]
+    values = fields.split(owner)
+    return fields.join(values | {place[0]: _replaced(values[place[0]], place[1:], value)})
+
+
+def _check_part(result: Any, place: Place, kind: type, part: Any, same: bool) -> None:
+    name, saved = place[-1], _entry_at(result, place)
     if not isinstance(part, kind):
         raise TypeError(f"`{name}` must be a {kind.__name__}, but is a {type(part).__name__}.")
     if saved is None:
@@ -122,8 +150,9 @@ def _check_part(result: Any, place: tuple[str, ...], kind: type, part: Any, same
             )
 
 
-def _check_model(ensemble: Ensemble, weights: Any, model: ModelLike) -> None:
+def _check_model(ensemble: Ensemble, weights: Any) -> None:
     """Another model would give a wrong density without a sign, so try it where the weight is."""
+    model: Any = ensemble.model
     x, u = (np.reshape(rows, (-1, rows.shape[-1])) for rows in (ensemble.x, ensemble.u))
     total = np.cumsum(np.nan_to_num(np.ravel(weights)), dtype=float)
     nodes = np.searchsorted(total, total[-1] * (np.arange(_PROBES) + 0.5) / _PROBES)
