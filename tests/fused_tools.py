@@ -13,6 +13,8 @@ _DEVICE = """
 #define __global__
 #define __constant__ static const
 #define __launch_bounds__(threads, blocks)
+static double __dmul_rn(double a, double b) { return a * b; }
+static float __fmul_rn(float a, float b) { return a * b; }
 static struct { long long x; } blockIdx, threadIdx;
 static double __longlong_as_double(long long bits) {
   double value;

@@ -1,7 +1,13 @@
 """JAX functions, evaluated on scalars and compiled, give what JAX gives."""
 
+import gc
+import itertools
+import operator
+import os
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +16,12 @@ import pytest
 from fused_tools import cupy_on_the_host
 from jax import lax
 
-from jaxuq.engines.fused import Unsupported, cpu, sparse
+from jaxuq.engines.fused import Unsupported, cpu, elementwise, sparse
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.cuda import CudaKernel
+from jaxuq.engines.fused.print_cuda import print_cuda
 from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.tracing import evaluate
-
-pytest.importorskip("llvmlite")
 
 MATRIX = np.array([[1.0, 0, -2, 0, 0, 3], [0, 0, 0, 0, 0, 0], [0.5, 1, 0, 0, -1, 0]])
 PICKS = np.array([4, 0, 0, -1])
@@ -60,6 +65,9 @@ FUNCTIONS = {
         lax.scan(lambda c, a: (c * a + x[0], c), 1.0, x, reverse=True),
         lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] * x), (0, x)),
     ],
+    "batched loops": lambda x: jax.vmap(lambda n, v: lax.fori_loop(0, n, lambda _, p: p * v, v))(
+        np.array([2, 0, 3]), x.reshape(3, 2)
+    ),
     "batched indices": lambda x: [
         jax.vmap(lambda row, i: row[i])(x.reshape(2, 3), np.array([2, 0])),
         jax.vmap(lambda row, i: row.at[i].add(1))(x.reshape(2, 3), np.array([2, 7])),
@@ -83,39 +91,202 @@ def flat(function):
     )
 
 
-def on_scalars(function, size=6):
+def on_scalars(function, size=6, dtype=np.float64, **options):
     program = Program(size)
-    like = jax.ShapeDtypeStruct((size,), np.float64)
-    return program, evaluate(flat(function), (like,), list(program.inputs))
+    like = jax.ShapeDtypeStruct((size,), dtype)
+    return program, evaluate(flat(function), (like,), list(program.inputs), **options)
+
+
+@pytest.fixture(autouse=True)
+def own_disk_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXUQ_CACHE_DIR", str(tmp_path))
+
+
+def run(kernel, x):
+    outputs = np.full((len(x) + 1, kernel.outputs), 123.0, x.dtype)
+    kernel.launch(x, np.zeros(1, x.dtype), outputs[:-1], np.empty(len(x), x.dtype))
+    assert (outputs[-1] == 123).all()
+    return outputs[:-1]
+
+
+@pytest.fixture(params=["vector math", "plain math", "cuda"])
+def make_kernel(request, monkeypatch, tmp_path):
+    if request.param == "plain math":
+        monkeypatch.setattr(cpu._host(), "vector_math", None)
+    if request.param != "cuda":
+        return cpu.CpuKernel
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
+    monkeypatch.setitem(sys.modules, "cupy", cupy_on_the_host(tmp_path))
+    return CudaKernel
 
 
 @pytest.fixture(scope="module")
 def everything():
     x = np.random.default_rng(0).uniform(-1.9, 1.9, (37, 6))
     each = jax.jit(jax.vmap(lambda row: [flat(f)(row) for f in FUNCTIONS.values()]))(x)
-    program, outputs = on_scalars(lambda row: [f(row) for f in FUNCTIONS.values()])
+    program, outputs = on_scalars(lambda row: [f(row) for f in FUNCTIONS.values()], exact=True)
     program.finish(outputs, 0.0)
     return program, x, dict(zip(FUNCTIONS, each, strict=True))
 
 
-@pytest.mark.parametrize("build", ["vector math", "plain math", "cuda"])
-def test_primitives_match_jax(everything, build, monkeypatch, tmp_path):
+def test_primitives_match_jax(everything, make_kernel):
     program, x, expected = everything
-    monkeypatch.setenv("JAXUQ_CACHE_DIR", str(tmp_path))
-    if build == "plain math":
-        monkeypatch.setattr(cpu._host(), "vector_math", None)
-    if build == "cuda":
-        if not shutil.which("g++"):
-            pytest.skip("needs g++")
-        monkeypatch.setitem(sys.modules, "cupy", cupy_on_the_host(tmp_path))
-    kernel = (CudaKernel if build == "cuda" else cpu.CpuKernel)(program, x.dtype)
-    outputs = np.full((len(x) + 1, kernel.outputs), 123.0)
-    kernel.launch(x, np.zeros(1), outputs[:-1], np.empty(len(x)))
-    assert (outputs[-1] == 123).all()
-    start = 0
+    outputs, start = run(make_kernel(program, x.dtype), x), 0
     for name, values in expected.items():
-        found, start = outputs[:-1, start : start + values.shape[1]], start + values.shape[1]
+        found, start = outputs[:, start : start + values.shape[1]], start + values.shape[1]
         np.testing.assert_allclose(found, values, rtol=1e-12, atol=1e-14, err_msg=name)
+
+
+def whole(a, dtype=jnp.int32):
+    return jnp.clip(a, -1000, 1000).astype(dtype)
+
+
+AT_BOUNDARIES = {
+    "quotient": lambda a, b: a / b,
+    "root of a gap": lambda a, b: jnp.sqrt(1 - a / b),
+    "root of a difference of products": lambda a, b: jnp.sqrt(a * a - b * b),
+    "maximum": jnp.maximum,
+    "minimum": jnp.minimum,
+    "maximum with zero": lambda a, b: jnp.maximum(a, 0),
+    "minimum with zero": lambda a, b: jnp.minimum(a, 0),
+    "maximum with a size": lambda a, b: jnp.maximum(a, abs(b)),
+    "choice of zeros": lambda a, b: jnp.where(a > b, 0.0, -0.0),
+    "zero times a logarithm": lambda a, b: 0 * jnp.log(a),
+    "zero over": lambda a, b: 0 / a,
+    "rsqrt": lambda a, b: lax.rsqrt(a),
+    "pow": lambda a, b: a**b,
+    **{f"power {p}": lambda a, b, p=p: a**p for p in (0, 3, -3, 3.0, 0.5, -0.5, 1.5, -1.5, 0.7)},
+    **{
+        f.__name__: lambda a, b, f=f: f(a)
+        for f in (jnp.log, jnp.log1p, jnp.exp, jnp.expm1, jnp.tanh, jnp.acos, jnp.cbrt, jnp.sign)
+    },
+    "round": lambda a, b: lax.round(a),
+    "atan2": jnp.atan2,
+    "fmod": jnp.fmod,
+    "to an integer": lambda a, b: a.astype(jnp.int32),
+    "whole quotient": lambda a, b: lax.div(whole(a), whole(b)),
+    "whole remainder": lambda a, b: lax.rem(whole(a), whole(b)),
+    "short overflow": lambda a, b: whole(a, jnp.int8) * 100 + whole(b, jnp.int8),
+    "unsigned overflow": lambda a, b: whole(a, jnp.uint16) - whole(b, jnp.uint16),
+    "overflow": lambda a, b: (2.0**28 * whole(a).clip(-7, 7)).astype(jnp.int32) * 3,
+    "in float32": lambda a, b: a.astype(jnp.float32) + 1e-9 > b.astype(jnp.float32),
+    "searchsorted": lambda a, b: jnp.searchsorted(KNOTS.astype(a.dtype), a, side="right"),
+}
+EXACT_OPERATIONS = [
+    *(operator.add, operator.sub, operator.mul, operator.mul, operator.truediv),
+    *(jnp.maximum, jnp.minimum, lambda a, b: jnp.where(a >= b, a, -b)),
+    *(lambda a, b: jnp.sqrt(a), lambda a, b: jnp.floor(a), lambda a, b: a**6),
+]
+
+
+def generated(rng, depth):
+    """A formula that IEEE 754 defines to the last bit."""
+    if depth == 0:
+        side = rng.integers(2)
+        return lambda *pair: pair[side]
+    operation = EXACT_OPERATIONS[rng.integers(len(EXACT_OPERATIONS))]
+    left, right = generated(rng, depth - 1), generated(rng, rng.integers(depth))
+    return lambda a, b: operation(left(a, b), right(a, b))
+
+
+@pytest.fixture(scope="module", params=[np.float64, np.float32])
+def boundaries(request):
+    """JAX runs one primitive at a time here, since under `jit` XLA makes rewrites of its own."""
+    rng = np.random.default_rng(0)
+    sizes = np.array([0, 0.1, 0.5, 1, 2, 3, 49, 1e12, np.inf])
+    pairs = list(itertools.product([*sizes, *-sizes, np.nan], repeat=2))
+    x = np.array(pairs + [(a, a) for a in rng.uniform(0, 9, 100)], request.param)
+    formulas = {f"generated {seed}": generated(rng, 3) for seed in range(60)}
+    # Only what reaches a comparison, a root or a division is promised to the last bit.
+    cases = {name: lambda a, b, f=f: 1 / f(a, b) for name, f in formulas.items()} | AT_BOUNDARIES
+    expected = {name: np.asarray(f(*jnp.asarray(x.T)), x.dtype) for name, f in cases.items()}
+    program, outputs = on_scalars(
+        lambda row: [f(*row) for f in cases.values()], 2, x.dtype, exact=True
+    )
+    program.finish(outputs, 0.0)
+    return program, x, expected
+
+
+def test_boundary_values_match_jax(boundaries, make_kernel):
+    program, x, expected = boundaries
+    outputs, info = run(make_kernel(program, x.dtype), x), np.finfo(x.dtype)
+    for found, (name, values) in zip(outputs.T, expected.items(), strict=True):
+        rtol = 0 if name.startswith("generated") else 8 * info.eps
+        # The host's build of the CUDA source keeps the subnormal numbers that XLA flushes.
+        rows = (abs(x) != x.dtype.type(1e12)).all(1) | (make_kernel is cpu.CpuKernel)
+        found, values = found[rows], values[rows]
+        np.testing.assert_allclose(found, values, rtol, info.tiny, err_msg=name)
+        zero = values == 0
+        np.testing.assert_array_equal(np.signbit(found[zero]), np.signbit(values[zero]), name)
+
+
+def test_a_divisor_that_never_changes_is_still_divided_by():
+    program = Program(1)
+    divisor = program.inputs[0]
+    state, fixed = program.variable(divisor), program.variable(49.0)
+    program.finish([state / divisor, fixed / 49.0], 0.0)
+    x = np.arange(1.0, 200)[:, None]
+    np.testing.assert_array_equal(run(cpu.CpuKernel(program, x.dtype), x), 1)
+
+
+def test_cuda_fuses_no_product_that_reaches_a_root():
+    program = Program(2)
+    a, b = program.variables(list(program.inputs))
+    program.finish([s.call("sqrt", 1 - s.multiply(a, b)), 1 - s.multiply(a, a)], 0.0)
+    source = print_cuda(program, np.dtype(np.float32))
+    assert (source.count("__fmul_rn("), source.count(" * v")) == (1, 1)
+
+
+ON_A_SMALL_STACK = """
+import threading
+import numpy as np
+from jaxuq.engines.fused import cpu, program
+
+large = program.Program(1)
+cells, total = large.cells(cpu.MAX_CELLS - 9), large.variable(0.0)
+for i in large.count(0, cells.size, unroll=False):
+    large.assign((cells[i], large.inputs[0]))
+for i in large.count(0, cells.size, unroll=False):
+    large.assign((total, total + cells[i]))
+large.finish([total], 0.0)
+x, u = np.ones((99, 1)), np.zeros((99, 1))
+kernel = cpu.CpuKernel(large, x.dtype)
+threading.stack_size(2**18)
+thread = threading.Thread(target=kernel.launch, args=(x, np.zeros(1), u, np.zeros(99)))
+thread.start()
+thread.join()
+assert (u == cells.size).all()
+"""
+
+
+def test_a_large_kernel_runs_in_a_thread_with_a_small_stack():
+    subprocess.run([sys.executable, "-c", ON_A_SMALL_STACK], check=True)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="reads Linux's list of mappings")
+def test_a_dropped_kernel_gives_back_its_mappings():
+    def executable_mappings_after(numbers):
+        for number in numbers:
+            program = Program(1)
+            program.finish([program.inputs[0] + number], 0.0)
+            assert run(cpu.CpuKernel(program, np.dtype(float)), np.ones((1, 1))) == 1 + number
+        return Path("/proc/self/maps").read_text().count("r-xp")
+
+    gc.collect()
+    assert executable_mappings_after([1.0]) >= executable_mappings_after(map(float, range(2, 22)))
+
+
+def test_a_compiler_that_does_not_work_is_a_reason(monkeypatch):
+    monkeypatch.delattr("llvmlite.binding.create_lljit_compiler")
+    with pytest.raises(Unsupported, match="working llvmlite"):
+        cpu._Host()
+
+
+def test_a_failure_that_is_no_known_limit_is_told_apart(monkeypatch):
+    monkeypatch.setitem(elementwise.RULES, "sin", lambda a: a.missing)
+    with pytest.raises(s.Unforeseen, match=r"`sin`.*missing"):
+        on_scalars(jnp.sin)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +294,7 @@ def test_primitives_match_jax(everything, build, monkeypatch, tmp_path):
     [
         (jnp.sort, "primitive `sort`"),
         (lambda x: x.at[0].apply(jnp.sin), "apply"),
-        (lambda x: (100 * x).astype(jnp.int8), "convert_element_type"),
+        (lambda x: x.astype(jnp.int32) * 1103515245, "multiplies integers"),
         (lambda x: jnp.fft.fft(x).real, "type complex"),
         (lambda x: lax.while_loop(lambda a: a < 1, lambda a: a + 1, x[0]), "while_loop"),
         (lambda x: x.at[x[0].astype(int)].set(0), "indices that are not constant"),

@@ -16,12 +16,16 @@ from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Unsupported
 
 SECONDS_PER_INSTRUCTION = 3e-5
-# Cells live on the stack, at up to 64 bytes each.
+# At up to 64 bytes each, more cells would not stay in the processor's cache.
 MAX_CELLS = 40_000
+# Room on the kernel's stack for the math library and for signal handlers.
+_SPARE_STACK_BYTES = 2**18
 
-
-_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, ctypes.c_int64)
+_SIGNATURE = ctypes.CFUNCTYPE(
+    None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
+)
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
+_ARM = platform.machine().lower() in ("aarch64", "arm64")
 _compiling = threading.Lock()
 _library_numbers = itertools.count()
 
@@ -43,8 +47,9 @@ class CpuKernel:
             registers = 1
         self.lanes = registers * host.vector_bytes // dtype.itemsize
         self.outputs = program.outputs.size
-        self._addresses: dict[str, int] = {}
-        find_function = functools.partial(self._find_function, dtype)
+        # At worst every result is spilled from its register, as are a few values that lead to it.
+        self._stack_bytes = 8 * self.lanes * (program.cell_count + 4 * size) + _SPARE_STACK_BYTES
+        find_function = functools.partial(host.find_function, dtype)
         self._source = print_llvm(program, dtype, self.lanes, find_function, x86=_X86)
         self._key = cache.key_of(host.description, self._source)
         self._seconds = SECONDS_PER_INSTRUCTION * size * registers
@@ -62,19 +67,9 @@ class CpuKernel:
         """Run on contiguous inputs, shared values, outputs and statuses, without the GIL."""
         function, count = self._function or self._load(), len(arrays[0])
         if count:
-            function(*(array.ctypes.data for array in arrays), count)
-
-    def _find_function(self, dtype: np.dtype, name: str, arity: int) -> MathFunction:
-        """The GNU C library's vector version of a math function, or else the plain one."""
-        host = _host()
-        name += "f" if dtype == np.float32 else ""
-        width = host.vector_bytes // dtype.itemsize
-        symbol = f"_ZGV{host.vector_abi}N{width}{'v' * arity}_{name}"
-        if not hasattr(host.vector_math, symbol):
-            return MathFunction(name, 1)
-        address = ctypes.cast(getattr(host.vector_math, symbol), ctypes.c_void_p).value
-        self._addresses[symbol] = address or 0
-        return MathFunction(symbol, width)
+            stack = np.empty(self._stack_bytes, np.uint8)
+            top = (stack.ctypes.data + stack.size) // 64 * 64
+            function(*(array.ctypes.data for array in arrays), count, top, 0)
 
     def _load(self) -> Callable[..., None]:
         host = _host()
@@ -83,12 +78,7 @@ class CpuKernel:
                 if (code := cache.read(self._key)) is None:
                     code = host.compile(self._source)
                     cache.write(self._key, code)
-                builder = host.llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
-                for symbol, address in self._addresses.items():
-                    builder.import_symbol(symbol, address)
-                name = f"kernel{next(_library_numbers)}"
-                # The machine code lives as long as this handle.
-                self._library = builder.export_symbol("solve").link(host.linker, name)
+                self._library = host.link(code)
                 self._function = _SIGNATURE(self._library["solve"])
         return self._function
 
@@ -97,22 +87,32 @@ class _Host:
     """LLVM, set up for this processor."""
 
     def __init__(self) -> None:
+        if platform.system() == "Windows" or not (_X86 or _ARM):
+            raise Unsupported(f"it does not run on {platform.system()} on {platform.machine()}")
         try:
-            import llvmlite
-            import llvmlite.binding as llvm
-        except ImportError:
-            raise Unsupported("it needs llvmlite, from the `fused` extra") from None
-        if platform.system() == "Windows":
-            raise Unsupported("it does not run on Windows")
+            self._start_llvm()
+            self.link(self.compile("define void @solve() { ret void }"))
+        except (ImportError, OSError, AttributeError, RuntimeError) as error:
+            raise Unsupported(f"it needs a working llvmlite, 0.43 or later ({error})") from error
+
+    def _start_llvm(self) -> None:
+        import llvmlite
+        import llvmlite.binding as llvm
+
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         name, features = llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
         self.llvm: Any = llvm
+        self.addresses: dict[str, int] = {}
+        # The JITLink linker of llvmlite 0.43 and 0.44 never frees code. The older linker does, but
+        # may place a kernel far from its constants, which takes the large code model.
+        self.recent = llvm.llvm_version_info >= (16,)
+        self.linker = llvm.create_lljit_compiler(use_jit_link=self.recent)
+        reloc, model = ("pic", "small") if self.recent else ("default", "large")
         # Level 2 adds a scheduler that can take minutes, and gives code that is no faster.
         self.machine = llvm.Target.from_default_triple().create_target_machine(
-            name, features.flatten(), opt=1, reloc="pic", codemodel="small"
+            name, features.flatten(), opt=1, reloc=reloc, codemodel=model
         )
-        self.linker = llvm.create_lljit_compiler(use_jit_link=True)
         self.description = (
             f"{llvmlite.__version__} {self.machine.triple} {name} {features.flatten()}"
         )
@@ -128,16 +128,38 @@ class _Host:
         except OSError:
             self.vector_math = None
 
+    def find_function(self, dtype: np.dtype, name: str, arity: int) -> MathFunction:
+        """The GNU C library's vector version of a math function, or else the plain one."""
+        name += "f" if dtype == np.float32 else ""
+        width = self.vector_bytes // dtype.itemsize
+        symbol = f"_ZGV{self.vector_abi}N{width}{'v' * arity}_{name}"
+        if not hasattr(self.vector_math, symbol):
+            return MathFunction(name, 1)
+        address = ctypes.cast(getattr(self.vector_math, symbol), ctypes.c_void_p).value
+        self.addresses[symbol] = address or 0
+        return MathFunction(symbol, width)
+
     def compile(self, source: str) -> bytes:
         """The program is already simplified, so LLVM need only move cells to registers."""
         llvm = self.llvm
         module = llvm.parse_assembly(source, llvm.create_context())
         module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
         module.verify()
-        passes = llvm.create_new_module_pass_manager()
+        if self.recent:
+            passes = llvm.create_new_module_pass_manager()
+            builder = (llvm.create_pass_builder(self.machine, llvm.PipelineTuningOptions()),)
+        else:
+            passes, builder = llvm.create_module_pass_manager(), ()
         passes.add_sroa_pass()
-        passes.run(module, llvm.create_pass_builder(self.machine, llvm.PipelineTuningOptions()))
+        passes.run(module, *builder)
         return self.machine.emit_object(module)
+
+    def link(self, code: bytes) -> Any:
+        """Load machine code, which stays in memory for as long as the result is referenced."""
+        builder = self.llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol, address in self.addresses.copy().items():
+            builder.import_symbol(symbol, address)
+        return builder.export_symbol("solve").link(self.linker, f"kernel{next(_library_numbers)}")
 
 
 _host = functools.cache(_Host)

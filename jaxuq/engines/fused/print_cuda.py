@@ -13,6 +13,8 @@ _OPERATORS = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"},
     **{"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}"},
     **{"and": "{} && {}", "or": "{} || {}", "not": "!{}", "any": "{}", "select": "{} ? {} : {}"},
+    "fusible_mul": "{} * {}",
+    "single": "float({})",
 }
 _CONTROL = {
     "loop": "#pragma unroll 1\nfor (;;) {{",
@@ -38,6 +40,8 @@ def print_cuda(program: Program, dtype: np.dtype) -> str:
     types = {"real": "real", "bool": "bool", "index": "int", "flag": "bool"}
     suffix = "" if dtype == np.float64 else "f"
     lines = [f"{types[c.kind]} {c.name}[{c.size}];" for c in program.locals]
+    # The compiler never fuses these products with a sum.
+    rounded, rounded_product = program.rounded_values(), f"__{suffix or 'd'}mul_rn"
     for instruction in program.instructions:
         op, result = instruction.op, instruction.result
         operands = [_text(value, dtype) for value in instruction.operands]
@@ -48,6 +52,8 @@ def print_cuda(program: Program, dtype: np.dtype) -> str:
         else:
             if op == "load":
                 expression = _entry(instruction, operands[0])
+            elif op == "mul" and result.kind == "real" and result in rounded:
+                expression = f"{rounded_product}({', '.join(operands)})"
             elif op in _OPERATORS:
                 expression = _OPERATORS[op].format(*operands)
             else:

@@ -1,4 +1,8 @@
-"""Print a program as LLVM IR in which every value is a vector of samples."""
+"""Print a program as LLVM IR in which every value is a vector of samples.
+
+The syntax is that of LLVM 14, which llvmlite 0.43 holds and later versions still read: pointers
+have types, and a constant vector lists every lane.
+"""
 
 import struct
 from collections.abc import Callable
@@ -10,7 +14,8 @@ from jaxuq.engines.fused.program import Cells, Instruction, Program, Value
 
 _INTRINSICS = ("fabs", "sqrt", "floor", "ceil", "trunc", "rint")
 _ON_REALS = {
-    **{op: f"f{op} contract" for op in ("add", "sub", "mul", "div", "neg")},
+    **{op: f"f{op} contract" for op in ("add", "sub", "mul")},
+    **{"fusible_mul": "fmul contract", "div": "fdiv", "neg": "fneg"},
     **{op: f"fcmp o{op}" for op in ("lt", "le", "eq")},
     "ne": "fcmp une",
 }
@@ -23,10 +28,26 @@ _ON_OTHERS = {
 # after this many instructions.
 _PIECE = 700
 
+# `solve` moves the stack pointer into memory that the caller gives, since the cells and spilled
+# registers can take megabytes and the calling thread's stack may be of any size. The `alloca` of
+# variable size tells LLVM that the pointer moves.
 # Lanes past the last row repeat it, so that no load or store needs a mask.
 _KERNEL = """
-define void @solve(ptr noalias %inputs, ptr noalias %shared, ptr noalias %outputs,
-                   ptr noalias %status, i64 %count) nounwind {{
+declare i8* @llvm.stacksave()
+declare void @llvm.stackrestore(i8*)
+define void @solve({real}* %inputs, {real}* %shared, {real}* %outputs, {real}* %status,
+                   i64 %count, i8* %stack, i64 %zero) nounwind "frame-pointer"="all" {{
+  %own = call i8* @llvm.stacksave()
+  call void @llvm.stackrestore(i8* %stack)
+  %moved = alloca i8, i64 %zero
+  call void @run({real}* %inputs, {real}* %shared, {real}* %outputs, {real}* %status,
+                 i64 %count, i8* %moved)
+  call void @llvm.stackrestore(i8* %own)
+  ret void
+}}
+define internal void @run({real}* noalias %inputs, {real}* noalias %shared,
+                          {real}* noalias %outputs, {real}* noalias %status,
+                          i64 %count, i8* %unused) nounwind noinline {{
 entry:
 {locals}
   %always = icmp sgt i64 %count, 0
@@ -43,7 +64,7 @@ block:
   br label %block.done
 block.done:
   %next = add i64 %first, {lanes}
-  %wanted.next = add {rows} %wanted, splat (i64 {lanes})
+  %wanted.next = add {rows} %wanted, {stride}
   %more = icmp slt i64 %next, %count
   br i1 %more, label %block, label %exit
 exit:
@@ -56,12 +77,14 @@ exit:
 # Decaying states reach subnormal numbers, which x86 processors handle slowly. XLA flushes them too.
 _FLUSH_SUBNORMALS = """  %saved_mode = alloca i32
   %mode = alloca i32
-  call void @llvm.x86.sse.stmxcsr(ptr %saved_mode)
-  %old_mode = load i32, ptr %saved_mode
+  %saved_bytes = bitcast i32* %saved_mode to i8*
+  %mode_bytes = bitcast i32* %mode to i8*
+  call void @llvm.x86.sse.stmxcsr(i8* %saved_bytes)
+  %old_mode = load i32, i32* %saved_mode
   %new_mode = or i32 %old_mode, 32832
-  store i32 %new_mode, ptr %mode
-  call void @llvm.x86.sse.ldmxcsr(ptr %mode)"""
-_RESTORE_MODE = "  call void @llvm.x86.sse.ldmxcsr(ptr %saved_mode)"
+  store i32 %new_mode, i32* %mode
+  call void @llvm.x86.sse.ldmxcsr(i8* %mode_bytes)"""
+_RESTORE_MODE = "  call void @llvm.x86.sse.ldmxcsr(i8* %saved_bytes)"
 
 
 class MathFunction(NamedTuple):
@@ -80,7 +103,7 @@ def print_llvm(
     x86: bool,
 ) -> str:
     """The function `solve`, which runs blocks of `lanes` samples in lockstep."""
-    printer = _Printer(dtype, lanes, find_function)
+    printer = _Printer(program, dtype, lanes, find_function)
     for number, instruction in enumerate(program.instructions, 1):
         printer.print(instruction)
         if number % _PIECE == 0:
@@ -94,9 +117,11 @@ def print_llvm(
     tables = [printer.table(cells, values) for cells, values in program.tables.items()]
     if x86:
         local_lines.append(_FLUSH_SUBNORMALS)
-        printer.declarations |= {f"void @llvm.x86.sse.{verb}mxcsr(ptr)" for verb in ("ld", "st")}
+        printer.declarations |= {f"void @llvm.x86.sse.{verb}mxcsr(i8*)" for verb in ("ld", "st")}
     return _KERNEL.format(
+        real=printer.real,
         lanes=lanes,
+        stride=printer.in_every_lane(f"i64 {lanes}"),
         rows=f"<{lanes} x i64>",
         zeros=f"<{lanes} x i32> zeroinitializer",
         lane_numbers=", ".join(f"i64 {lane}" for lane in range(lanes)),
@@ -109,8 +134,13 @@ def print_llvm(
 
 class _Printer:
     def __init__(
-        self, dtype: np.dtype, lanes: int, find_function: Callable[[str, int], MathFunction]
+        self,
+        program: Program,
+        dtype: np.dtype,
+        lanes: int,
+        find_function: Callable[[str, int], MathFunction],
     ) -> None:
+        self.rounded = program.rounded_values()
         self.dtype, self.lanes, self.find_function = dtype, lanes, find_function
         self.real = "double" if dtype == np.float64 else "float"
         self.suffix = f"v{lanes}f{8 * dtype.itemsize}"
@@ -137,6 +167,9 @@ class _Printer:
         entries = ", ".join(map(self._number, values))
         return f"@{cells.name} = private constant [{len(values)} x {self.real}] [{entries}]"
 
+    def in_every_lane(self, constant: str) -> str:
+        return f"<{', '.join([constant] * self.lanes)}>"
+
     def _number(self, number: float) -> str:
         with np.errstate(over="ignore"):
             return f"{self.real} 0x{struct.pack('>d', self.dtype.type(number)).hex()}"
@@ -145,9 +178,9 @@ class _Printer:
         if value.name:
             return f"%{value.name}"
         if value.kind == "real":
-            return f"splat ({self._number(value.constant)})"
+            return self.in_every_lane(self._number(value.constant))
         text = str(value.constant).lower()
-        return f"splat (i1 {text})" if value.kind == "bool" else text
+        return self.in_every_lane(f"i1 {text}") if value.kind == "bool" else text
 
     def _typed(self, value: Value) -> str:
         return f"{self.types[value.kind]} {self._text(value)}"
@@ -164,36 +197,46 @@ class _Printer:
         """The type and name of a pointer to an entry. Rows have one pointer for each lane."""
         cells, index = instruction.cells, self._typed(instruction.operands[0])
         assert cells is not None
-        kind, base = "ptr", f"{'@' if cells.place == 'table' else '%'}{cells.name}"
-        if cells.place == "row":
-            kind, rows = f"<{self.lanes} x ptr>", f"<{self.lanes} x i64> %rows"
-            if cells not in self.row_starts:
-                starts = f"getelementptr [{cells.size} x {self.real}], ptr {base}, {rows}"
-                self.row_starts[cells] = self._temporary(starts)
-            base = self.row_starts[cells]
         entry = self.types[cells.kind] if cells.place == "local" else self.real
-        return kind, self._temporary(f"getelementptr {entry}, {kind} {base}, {index}")
+        array, base = f"[{cells.size} x {entry}]", f"%{cells.name}"
+        if cells.place == "row":
+            kind, rows = f"<{self.lanes} x {entry}*>", f"<{self.lanes} x i64> %rows"
+            if cells not in self.row_starts:
+                table = self._temporary(f"bitcast {entry}* {base} to {array}*")
+                starts = f"getelementptr {array}, {array}* {table}, {rows}, i64 0"
+                self.row_starts[cells] = self._temporary(starts)
+            place = f"{entry}, {kind} {self.row_starts[cells]}"
+            return kind, self._temporary(f"getelementptr {place}, {index}")
+        place = {
+            "shared": f"{entry}, {entry}* {base}",
+            "local": f"{array}, {array}* {base}, i64 0",
+            "table": f"{array}, {array}* @{cells.name}, i64 0",
+        }[cells.place]
+        return f"{entry}*", self._temporary(f"getelementptr {place}, {index}")
 
     def _every_lane(self) -> tuple[tuple[str, str], ...]:
-        return ("i32", str(self.dtype.itemsize)), (self.types["bool"], "splat (i1 true)")
+        return ("i32", str(self.dtype.itemsize)), (
+            self.types["bool"],
+            self.in_every_lane("i1 true"),
+        )
 
     def _load(self, instruction: Instruction) -> str:
         cells, pointer, vector = instruction.cells, self._pointer(instruction), self.types["real"]
         assert cells is not None
         if cells.place == "local":
-            return f"load {self.types[cells.kind]}, ptr {pointer[1]}"
+            return f"load {self.types[cells.kind]}, {' '.join(pointer)}"
         if cells.place == "row":
-            gather = f"llvm.masked.gather.{self.suffix}.v{self.lanes}p0"
+            gather = f"llvm.masked.gather.{self.suffix}.v{self.lanes}p0f{8 * self.dtype.itemsize}"
             return self._call(vector, gather, pointer, *self._every_lane(), (vector, "poison"))
-        number = self._temporary(f"load {self.real}, ptr {pointer[1]}")
+        number = self._temporary(f"load {self.real}, {' '.join(pointer)}")
         one = self._temporary(f"insertelement {vector} poison, {self.real} {number}, i64 0")
         return f"shufflevector {vector} {one}, {vector} poison, {self._mask([0] * self.lanes)}"
 
     def _store(self, instruction: Instruction) -> str:
         pointer, value = self._pointer(instruction), instruction.operands[1]
-        if pointer[0] == "ptr":
-            return f"store {self._typed(value)}, ptr {pointer[1]}"
-        scatter = f"llvm.masked.scatter.{self.suffix}.v{self.lanes}p0"
+        if pointer[0].endswith("*"):
+            return f"store {self._typed(value)}, {' '.join(pointer)}"
+        scatter = f"llvm.masked.scatter.{self.suffix}.v{self.lanes}p0f{8 * self.dtype.itemsize}"
         stored = self.types["real"], self._text(value)
         return self._call("void", scatter, stored, pointer, *self._every_lane())
 
@@ -210,7 +253,14 @@ class _Printer:
             return (
                 f"icmp ne i{self.lanes} {self._temporary(f'bitcast {first} to i{self.lanes}')}, 0"
             )
+        if op == "single":
+            single = f"<{self.lanes} x float>"
+            if vector == single:
+                return f"bitcast {first} to {vector}"
+            return f"fpext {single} {self._temporary(f'fptrunc {first} to {single}')} to {vector}"
         if name := (_ON_REALS if operands[0].kind == "real" else _ON_OTHERS).get(op):
+            if op == "mul" and instruction.result in self.rounded:
+                name = name.removesuffix(" contract")
             return f"{name} {', '.join([first, *map(self._text, operands[1:])])}"
         if op in _INTRINSICS:
             return self._call(vector, f"llvm.{op}.{self.suffix}", (vector, self._text(operands[0])))
@@ -229,7 +279,7 @@ class _Printer:
             how = f"shufflevector {{}}, {whole} poison, {self._mask(range(start, start + width))}"
             how = how if width > 1 else f"extractelement {{}}, i64 {start}"
             arguments = [(taken, self._temporary(how.format(self._typed(a)))) for a in operands]
-            call = self._call(taken, symbol, *arguments, note=" nounwind willreturn memory(none)")
+            call = self._call(taken, symbol, *arguments, note=" nounwind willreturn readnone")
             pieces.append(self._temporary(f"bitcast {taken} {self._temporary(call)} to {piece}"))
         while len(pieces) > 1:
             piece, width = f"<{width} x {self.real}>", 2 * width

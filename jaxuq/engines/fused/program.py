@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from jaxuq.engines.fused.scalars import Kind, Node, Scalar, Unsupported, is_known
+from jaxuq.engines.fused.scalars import POLYNOMIAL_OPS, Kind, Node, Scalar, Unsupported, is_known
 
 MAX_INSTRUCTIONS = 100_000
 
-_COMMUTATIVE = ("add", "mul", "and", "or", "eq", "ne")
+_COMMUTATIVE = ("add", "mul", "fusible_mul", "and", "or", "eq", "ne")
+_SMOOTH = (*POLYNOMIAL_OPS, "select", "store")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +43,7 @@ class Value(NamedTuple):
     kind: Kind
     name: str | None = None
     constant: Any = None
+    negative_zero: bool = False  # Python would take it for 0.0 when instructions are compared.
 
 
 class Instruction(NamedTuple):
@@ -86,6 +88,18 @@ class Program:
     @property
     def cell_count(self) -> int:
         return sum(cells.size for cells in self.locals)
+
+    def rounded_values(self) -> set[Value | None]:
+        """The results that a `mul` must round, and not pass to a fused multiply-add.
+
+        Sums and products pass a change in the last bit on as a small change. A comparison, a root
+        or a division may not: `a * b - c * d` can be 0 when rounded twice and negative when fused.
+        """
+        found: set[Value | None] = {line.result for line in self._prologue if line.result}
+        for line in reversed(self._body):
+            if line.result in found or line.op not in _SMOOTH:
+                found.update(line.operands)
+        return found
 
     def cells(self, size: int, kind: Kind = "real") -> Cells:
         return Cells(f"c{next(self._numbers)}", size, kind)
@@ -214,4 +228,5 @@ def _operand_kinds(node: Node, args: Sequence[Scalar]) -> list[Kind]:
 
 
 def _constant(number: Any, kind: Kind) -> Value:
-    return Value(kind, constant={"real": float, "index": int}.get(kind, bool)(number))
+    number = {"real": float, "index": int}.get(kind, bool)(number)
+    return Value(kind, constant=number, negative_zero=repr(number) == "-0.0")

@@ -1,7 +1,8 @@
 """Formulas on scalars, simplified as they are built.
 
-A scalar is a Python number, when its value is known, or a `Node`. Folding the known zeros is what
-makes a Jacobian sparse. Here `0 * a` is zero whatever `a` is, as in any sparse matrix product.
+A scalar is a Python number, when its value is known, or a `Node`. A simplification must round as
+the original formula does, because a comparison or a root turns the last bit into another answer.
+The exception is that `0 * a` and `0 / a` are zero whatever `a` is, which makes a Jacobian sparse.
 """
 
 import functools
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from scipy import special
 
 # Reals and bools differ between samples. Indices and flags steer the loops, so the samples that
 # run in lockstep share them.
@@ -49,7 +51,8 @@ class Node:
         return subtract(other, self)
 
     def __mul__(self, other: Scalar) -> Scalar:
-        return multiply(self, other)
+        """The solver's own product, which may always join a sum in a fused multiply-add."""
+        return multiply(self, other, "fusible_mul" if self.kind == "real" else "mul")
 
     def __truediv__(self, other: Scalar) -> Scalar:
         return divide(self, other)
@@ -87,14 +90,15 @@ class Node:
     __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
 
 
+POLYNOMIAL_OPS = ("add", "sub", "mul", "fusible_mul", "neg")
 # Functions of the C library, by their names there.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("fabs", "floor", "ceil", "trunc", "rint", "fmod")},
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
     **{name: getattr(np, name) for name in ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh")},
-    **{"sqrt": np.sqrt, "cbrt": np.cbrt, "pow": np.pow},
-    **{"erf": math.erf, "erfc": math.erfc, "lgamma": math.lgamma},
+    **{name: getattr(np, name) for name in ("sqrt", "cbrt", "pow")},
+    **{"erf": math.erf, "erfc": math.erfc, "lgamma": special.gammaln},
 }
 
 
@@ -107,11 +111,11 @@ def is_zero(a: Scalar) -> bool:
 
 
 def is_load(a: Scalar, cells: Any) -> bool:
-    return type(a) is Node and a.op == "load" and a.args[0] is cells
+    return is_result_of("load", a) and a.args[0] is cells
 
 
-def _is_negation(a: Scalar) -> bool:
-    return type(a) is Node and a.op == "neg"
+def is_result_of(op: str, a: Scalar) -> bool:
+    return type(a) is Node and a.op == op
 
 
 def _arithmetic(op: str, a: Scalar, b: Scalar) -> Node:
@@ -135,10 +139,10 @@ def subtract(a: Scalar, b: Scalar) -> Scalar:
 def negate(a: Scalar) -> Scalar:
     if is_known(a):
         return -a
-    return a.args[0] if _is_negation(a) else Node("neg", "real", a)
+    return a.args[0] if is_result_of("neg", a) else Node("neg", "real", a)
 
 
-def multiply(a: Scalar, b: Scalar) -> Scalar:
+def multiply(a: Scalar, b: Scalar, op: str = "mul") -> Scalar:
     if type(a) is not Node:
         if type(b) is not Node:
             return a * b
@@ -148,19 +152,17 @@ def multiply(a: Scalar, b: Scalar) -> Scalar:
             return b
         if abs(b) == 1:
             return a if b == 1 else negate(a)
-    return _arithmetic("mul", a, b)
+    return _arithmetic(op, a, b)
 
 
 def divide(a: Scalar, b: Scalar) -> Scalar:
-    """Divide, by way of the reciprocal where that can be computed once for a whole solve."""
-    if is_known(b):
+    if is_known(a) and is_known(b):
         with np.errstate(all="ignore"):
-            return float(np.divide(a, b)) if is_known(a) else multiply(a, float(np.divide(1, b)))
-    if is_zero(a):
-        return a
-    if b.steady and not (is_known(a) or a.steady):
-        return multiply(a, Node("div", "real", 1.0, b))
-    return Node("div", "real", a, b)
+            return float(np.divide(a, b))
+    # Only a power of two has an exact reciprocal: 49 * (1 / 49) is less than 1.
+    if is_known(b) and 1e-30 < abs(b) < 1e30 and math.frexp(abs(b))[0] == 0.5:
+        return multiply(a, 1 / b)
+    return a if is_zero(a) else Node("div", "real", a, b)
 
 
 def call(name: str, *args: Scalar) -> Scalar:
@@ -168,19 +170,6 @@ def call(name: str, *args: Scalar) -> Scalar:
         with np.errstate(all="ignore"):
             return float(FUNCTIONS[name](*args))
     return Node(name, "real", *args)
-
-
-def power(a: Scalar, exponent: Scalar) -> Scalar:
-    if is_known(a) or not is_known(exponent) or abs(exponent) > 64 or exponent % 0.5:
-        return call("pow", a, exponent)
-    if exponent < 0:
-        return divide(1.0, power(a, -exponent))
-    if exponent < 1:
-        return call("sqrt", a) if exponent else 1.0
-    if exponent % 2:
-        return multiply(a, power(a, exponent - 1))
-    half = power(a, exponent // 2)
-    return multiply(half, half)
 
 
 def compare(op: str, a: Scalar, b: Scalar) -> Scalar:
@@ -213,7 +202,9 @@ def is_bool(a: Scalar) -> bool:
 def where(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     if is_known(condition):
         return a if condition else b
-    if a is b or (is_known(a) and is_known(b) and a == b):
+    if a is b:
+        return a
+    if is_known(a) and is_known(b) and a == b and math.copysign(1, a) == math.copysign(1, b):
         return a
     return Node("select", "bool" if is_bool(a) else "real", condition, a, b)
 
@@ -262,4 +253,4 @@ def count_operations(formulas: Iterable[Scalar]) -> int:
 
 def is_polynomial(formulas: Iterable[Scalar]) -> bool:
     """Whether the formulas only add and multiply, and so are finite where their cells are."""
-    return all(node.op in ("load", "add", "sub", "mul", "neg") for node in nodes_of(formulas))
+    return all(node.op in ("load", *POLYNOMIAL_OPS) for node in nodes_of(formulas))

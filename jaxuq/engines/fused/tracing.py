@@ -23,26 +23,37 @@ EQUATION_WORK = 20
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call")
 _CHECKPOINTS = ("checkpoint", "remat", "remat2")
 _IDENTITIES = ("copy", "stop_gradient", "name", "optimization_barrier", "device_put", "real")
+_SUMS = ("reduce_sum", "cumsum", "dot_general", "scatter_add", "scatter_sub")
+_PRODUCTS = ("mul", "dot_general", "square", "integer_pow", "reduce_prod", "cumprod", "scatter_mul")
+_LARGEST_FACTOR = 4096
 _RULES = arrays.RULES | indexing.RULES | dense.RULES
 
 
-def evaluate(function: Callable[..., Any], like: tuple[Any, ...], *arguments: Any) -> Any:
+def evaluate(
+    function: Callable[..., Any], like: tuple[Any, ...], *arguments: Any, exact: bool = False
+) -> Any:
     """Call a function of PyTrees of arrays, with the shapes and dtypes in `like`, on scalars.
 
     In the arguments and the result, a flat list stands for an array and a scalar for a 0-d one.
+
+    A model's own functions need `exact`. Without it `0 * a` is zero even where JAX gives NaN, which
+    keeps a Jacobian sparse, and no time is spent on what step-size control can do without: the sign
+    of `max(0.0, -0.0)`, integer overflow, and rounding to float32 inside a float64 kernel.
     """
     jaxpr, result_shapes = jax.make_jaxpr(function, return_shape=True)(*like)
     shapes, structure = jax.tree.flatten(like)
     pairs = zip(structure.flatten_up_to(arguments), shapes, strict=True)
     with np.errstate(all="ignore"):
         shaped = [np.array(flat, object).reshape(shape.shape) for flat, shape in pairs]
-        results = _Evaluator().run(jaxpr, *shaped)
+        results = _Evaluator(exact, any(a.dtype == np.float64 for a in shapes)).run(jaxpr, *shaped)
     leaves = [list(result.flat) if result.ndim else result[()] for result in results]
     return jax.tree.unflatten(jax.tree.structure(result_shapes), leaves)
 
 
 class _Evaluator:
-    def __init__(self) -> None:
+    def __init__(self, exact: bool, in_float64: bool) -> None:
+        self.rules = elementwise.EXACT_RULES if exact else elementwise.RULES
+        self.exact, self.in_float64 = exact, in_float64
         self.work = 0
 
     def run(self, jaxpr: Any, *arguments: Scalars) -> list[Scalars]:
@@ -89,10 +100,15 @@ class _Evaluator:
             return operands if eqn.primitive.multiple_results else operands[0]
         if name in ("cond", "scan", "while", "custom_linear_solve", "call_hi_primitive"):
             return getattr(self, f"_{name}")(eqn, *operands)
-        if name in _RULES and not (name in dense.RULES and all_known(*operands)):
-            return _RULES[name](eqn, *operands)
-        if rule := _elementwise_rule(name, eqn):
-            return apply(rule, *operands)
+        if not _may_lose_digits(name, eqn, operands):
+            if name in _RULES and not (name in dense.RULES and all_known(*operands)):
+                result = _RULES[name](eqn, *operands)
+                return self._in_type(eqn, result) if name in _SUMS else result
+            if rule := self._elementwise_rule(name, eqn):
+                result = apply(rule, *operands)
+                return self._in_type(eqn, result) if _may_leave_type(name, eqn) else result
+        elif not all_known(*operands):
+            raise Unsupported("it multiplies integers that may be large")
         if eqn.effects or "callback" in name or not all_known(*operands):
             raise Unsupported(f"it uses the JAX primitive `{eqn.primitive.name}`")
         numbers = [
@@ -100,6 +116,34 @@ class _Evaluator:
         ]
         with jax.ensure_compile_time_eval():
             return jax.tree.map(from_values, eqn.primitive.bind(*numbers, **params))
+
+    def _elementwise_rule(self, name: str, eqn: JaxprEqn) -> Callable[..., Any] | None:
+        if not (eqn.invars and eqn.outvars):
+            return None
+        given, made = _like(eqn.invars)[0].dtype, _like(eqn.outvars)[0].dtype
+        if name == "convert_element_type":
+            return _conversion(given, made)
+        if name == "integer_pow":
+            return partial(elementwise.integer_power, exponent=eqn.params["y"])
+        if name in ("div", "rem") and _is_integer(made):
+            return elementwise.divide_whole if name == "div" else elementwise.remainder_whole
+        if name == "round":
+            to_even = eqn.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN
+            return partial(s.call, "rint") if to_even else elementwise.round_half_away
+        if name in elementwise.LOGIC:
+            return elementwise.LOGIC[name] if made == np.bool_ else None
+        return self.rules.get(name)
+
+    def _in_type(self, eqn: JaxprEqn, result: Scalars) -> Scalars:
+        """Round or wrap as JAX's type does. Constants are float64, formulas the kernel's type."""
+        dtype = _like(eqn.outvars)[0].dtype
+        if _is_integer(dtype):
+            rule, on_formulas = partial(elementwise.overflowing, np.iinfo(dtype)), self.exact
+        elif dtype == np.float32:
+            rule, on_formulas = elementwise.to_single, self.exact and self.in_float64
+        else:
+            return result
+        return apply(lambda a: rule(a) if on_formulas or s.is_known(a) else a, result)
 
     def _call_hi_primitive(self, eqn: JaxprEqn, *operands: Scalars) -> list[Scalars]:
         """Newer versions of JAX keep some functions whole until they are compiled."""
@@ -149,7 +193,12 @@ class _Evaluator:
                 raise Unsupported("it has a `while_loop` whose length is not constant")
             if not go_on.any():
                 return carry
-            carry = self.run(eqn.params["body_jaxpr"], *operands[split:end], *carry)
+            updated = self.run(eqn.params["body_jaxpr"], *operands[split:end], *carry)
+            # Under `vmap` the condition has the carry's leading axes, and finished members wait.
+            carry = [
+                np.where(go_on.T.astype(bool), new.T, old.T).T
+                for new, old in zip(updated, carry, strict=True)
+            ]
 
 
 def _like(variables: Sequence[Any]) -> list[Any]:
@@ -157,25 +206,37 @@ def _like(variables: Sequence[Any]) -> list[Any]:
     return [variable.aval for variable in variables]
 
 
-def _elementwise_rule(name: str, eqn: JaxprEqn) -> Callable[..., Any] | None:
-    if not (eqn.invars and eqn.outvars):
-        return None
-    given, made = _like(eqn.invars)[0].dtype, _like(eqn.outvars)[0].dtype
-    # Short integers overflow in ordinary use, and the reals that stand for them would not.
-    if jnp.issubdtype(made, np.integer) and made.itemsize < 4:
-        return None
+def _is_integer(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, np.integer)
+
+
+def _conversion(given: Any, made: Any) -> Callable[..., Any]:
+    if made == np.bool_:
+        return lambda a: elementwise.RULES["ne"](a, 0.0)
+    if given == np.bool_ or _is_integer(given) == _is_integer(made):
+        return elementwise.as_real
+    if _is_integer(made):
+        return partial(elementwise.to_integer, np.iinfo(made))
+    return elementwise.from_integer
+
+
+def _may_lose_digits(name: str, eqn: JaxprEqn, operands: Sequence[Scalars]) -> bool:
+    """Whether this is a product of integers that could soon outgrow the reals that hold them."""
+    if name not in _PRODUCTS or not _is_integer(_like(eqn.outvars)[0].dtype):
+        return False
+
+    def is_small(a: s.Scalar) -> bool:
+        if s.is_known(a):
+            return abs(a) <= _LARGEST_FACTOR
+        return a.op == "select" and all(s.is_known(b) and is_small(b) for b in a.args[1:])
+
+    has_factors = name in ("mul", "dot_general")
+    return not (has_factors and any(all(map(is_small, a.flat)) for a in operands))
+
+
+def _may_leave_type(name: str, eqn: JaxprEqn) -> bool:
+    """Whether the exact result of an elementwise primitive may not be a number of its type."""
     if name == "convert_element_type":
-        if made == np.bool_:
-            return lambda a: elementwise.RULES["ne"](a, 0.0)
-        truncates = jnp.issubdtype(given, np.floating) and jnp.issubdtype(made, np.integer)
-        return partial(s.call, "trunc") if truncates else elementwise.as_real
-    if name == "integer_pow":
-        return lambda a: s.power(a, float(eqn.params["y"]))
-    if name == "div" and jnp.issubdtype(made, np.integer):
-        return elementwise.divide_whole
-    if name == "round":
-        to_even = eqn.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN
-        return partial(s.call, "rint") if to_even else elementwise.round_half_away
-    if name in elementwise.LOGIC:
-        return elementwise.LOGIC[name] if made == np.bool_ else None
-    return elementwise.RULES.get(name)
+        given, made = _like(eqn.invars)[0].dtype, _like(eqn.outvars)[0].dtype
+        return not np.can_cast(given, made) and (_is_integer(given) or not _is_integer(made))
+    return name not in ("select_n", "max", "min", "clamp", "sign")
