@@ -291,3 +291,11 @@ def test_a_virtual_population_names_its_outputs():
     np.testing.assert_allclose(full[heading], 3 * full["size"] * np.exp(-2 * full.rate))
     bare = uq.virtual_population(uq.load(V1 / "table.npz"))
     assert bare[heading].equals(full[heading]) and bare.columns.is_unique
+
+
+def test_no_heading_is_a_formula():
+    fit = uq.load(V1 / "huber.npz", uq.Labelled(plane, observables=["=1+1", " @sum"]))
+    prior = uq.Box([0, 0], [1, 1], names=["-log k", "+a-b"])
+    fit = eqx.tree_at(lambda fit: fit.ensemble.prior, fit, prior)
+    headings = ["'-log k", "'+a-b", "'=1+1", "' @sum", "probability"]
+    assert list(uq.virtual_population(fit)) == headings

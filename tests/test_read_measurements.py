@@ -46,6 +46,7 @@ def labelled(dose, ts=(2.0, 1.0, 0.1), names=("metabolite", "parent")):
         "\ufeffTime (h);CONC [nM]\r\n0,5;1,5\r\n0,5;2,5\r\n0,5;2\r\n2;1.234,5\r\n2;1000\r\n2;1100",
         "Study 7: time and dose,\n\n" + CLEAN.replace("\n", ",\n,,\n"),
         CLEAN.replace(",", "\t").replace("1234.5", "1,234.5"),
+        "Name,Ann\nDose,10\n" + CLEAN,
         CLEAN.replace(",", "   "),
         CLEAN.replace(",", " , ").replace("1234.5", "1 234.5") + "time , conc\n",
         ',conc,t\n1,1100,2\n2,"1,234.5",2.0\n3,1e3,2\n4,2,.5\n5,1.5,0.50\n6,+2.5,0.5\n',
@@ -135,6 +136,134 @@ def test_spellings_of_a_label_are_one_group_but_formulae_differ():
     summary = read("\n".join(["arm,species,y", *rows]))
     assert summary.names == ("CO in low", "Co in low")
     assert summary.mean.tolist() == [2, 5]
+
+
+def labelled_rows(heading, labels, size=2):
+    """`size` readings of each label at each of two times. The k-th label's are near 10 k."""
+    rows = [(t, x, 10 * k + i) for t in (1, 2) for k, x in enumerate(labels) for i in range(size)]
+    return f"time,{heading},value\n" + "".join(f"{t},{x},{y}\n" for t, x, y in rows)
+
+
+@pytest.mark.parametrize(
+    "labels", ["AA Aa aa", "AaBb aabb AABB", "Rh/Rh Rh/rh rh/rh", "A a", "AB Ab aB ab", "g_Tt g_tt"]
+)
+def test_genotypes_keep_their_case(labels):
+    labels = labels.split()
+    text = labelled_rows("group", labels)
+    summary = read(text)
+    means = {row.arm: m for row, m in zip(summary.rows, summary.mean.tolist(), strict=True)}
+    assert means == {label: 10 * k + 0.5 for k, label in enumerate(labels)}
+    assert read(text, where={"group": labels[1]}).mean.tolist() == [10.5, 10.5]
+    with pytest.raises(ValueError, match="'genotype' splits"):
+        read(text.replace("group", "genotype"))
+
+
+def test_an_abbreviation_in_either_case_is_one_label():
+    text = labelled_rows("group", ["WT", "wt", "KO", "ko"])
+    assert read(text).n.tolist() == [4] * 4
+    assert read(text, where={"group": "Ko"}).mean.tolist() == [25.5, 25.5]
+
+
+@pytest.mark.parametrize("control", ["None", "-", "NA", ".", ""])
+@pytest.mark.parametrize("shares", [(1, 1), (4, 1), (1, 4)])
+def test_a_control_without_a_label_is_not_pooled(control, shares):
+    text = labelled_rows("inhibitor", [control] * shares[0] + ["X"] * shares[1])
+    # pandas reads most of these as NaN.
+    for table in (io.StringIO(text), pd.read_csv(io.StringIO(text))):
+        with pytest.raises(ValueError, match="'inhibitor' splits"):
+            uq.read_measurements(table)
+
+
+def test_a_gap_in_an_unused_column_is_no_group():
+    assert read(labelled_rows("site", ["A"], 4).replace("A", "NA", 1)).n.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("other", ["n_blq", "N (BLQ)", "n<LLOQ", "n_missing", "n (%)"])
+def test_only_the_sample_size_is_taken_for_n(other):
+    with pytest.raises(ValueError, match="need a sample size.* Pass `n`"):
+        read(f"time,mean,sd,{other}\n1,1,.2,1\n2,.5,.2,3\n")
+    summary = read(f"time,mean,sd,{other},N (mice)\n1,1,.2,1,8\n2,.5,.2,3,9\n")
+    assert summary.n.tolist() == [8, 9]
+
+
+def test_each_observable_may_have_its_own_unit():
+    rows = ["1,h,a,1,µg/L", "1,h,a,3,ug/l", "1,h,a,2,", "1,h,b,5,nM", "1,h,b,7,nM"]
+    summary = read("\n".join(["time,time_unit,analyte,conc,conc_unit", *rows]))
+    assert summary.mean.tolist() == [2, 6]
+
+
+def test_three_decimals_are_in_doubt_only_beside_whole_numbers():
+    assert read("t\ty\n10\t1.250\n10\t1.750\n").mean.tolist() == [1.5]
+    assert read("t\ty\n0.5\t1.250\n0.5\t980\n").mean.tolist() == [490.625]
+    assert read("t\ty\n1\t1.250\n1\t980\n", decimal=",").mean.tolist() == [1115]
+
+
+def test_numbers_keep_every_digit():
+    rng = np.random.default_rng(4)
+    values = rng.uniform(1, 2, 30) * 10.0 ** -np.arange(30)
+    rows = [f"{t},{np.format_float_positional(y)}" for t, y in enumerate(values)]
+    summary = read("\n".join(["time,value", *rows]), relative_noise=0.1)
+    np.testing.assert_array_equal(summary.mean, values)
+
+
+NONMEM = pd.DataFrame(
+    [
+        row
+        for subject, dose in enumerate([10, 10, 50, 50], 1)
+        for row in [
+            (subject, 0, dose, 0, 1, 1),
+            (subject, 1, 0, dose + subject, 0, 0),
+            (subject, 2, 0, subject, 0, 0),
+            (subject, 2, dose, 0, 1, 1),
+        ]
+    ],
+    columns=["ID", "TIME", "AMT", "DV", "EVID", "MDV"],
+)
+
+
+@pytest.mark.parametrize("without", [[], ["EVID"], ["MDV"], ["EVID", "MDV"]])
+@pytest.mark.parametrize("blank", [0, "."])
+def test_doses_are_not_readings(without, blank):
+    table = NONMEM.astype(object).drop(columns=without)
+    table[["AMT", "DV"]] = table[["AMT", "DV"]].mask(NONMEM[["AMT", "DV"]] == 0, blank)
+    text = table.to_csv(index=False)
+    summary = read(text, arm="AMT")
+    assert summary.names == tuple(f"DV at t = {t} in {d}" for d in (10, 50) for t in (1, 2))
+    assert summary.mean.tolist() == [11.5, 1.5, 53.5, 3.5]
+    assert uq.read_measurements(table, where={"AMT": 50}).mean.tolist() == [53.5, 3.5]
+    with pytest.raises(ValueError, match="'AMT' splits"):
+        read(text)
+
+
+def test_other_rows_of_nonmem_s_layout():
+    def with_row(position, *row):
+        extra = pd.DataFrame([row], columns=NONMEM.columns)
+        table = pd.concat([NONMEM[:position], extra, NONMEM[position:8]], ignore_index=True)
+        return uq.read_measurements(table)
+
+    assert with_row(2, 1, 1.5, 0, 99, 0, 1).mean.tolist() == [11.5, 1.5]
+    assert with_row(2, 1, 1.5, 0, 0, 2, 0).mean.tolist() == [11.5, 1.5]
+    duplicate = with_row(2, 1, 1, 0, 13, 0, 0)
+    assert (duplicate.mean.tolist(), duplicate.n.tolist()) == ([12, 1.5], [2, 2])
+    with pytest.raises(ValueError, match="row 4 repeats row 2"):  # Before and after a dose.
+        with_row(4, 1, 2, 0, 30, 0, 0)
+
+
+def test_an_amount_beside_every_reading_is_no_dose_row():
+    assert read("t,amt,conc\n0,5,0\n1,5,2\n1,5,4\n").mean.tolist() == [0, 3]
+    assert read("t,amt\n1,2\n1,4\n").mean.tolist() == [3]
+
+
+def test_warfarin_and_examplomycin():
+    path = outside("warfarin.csv")
+    summary = uq.read_measurements(path, ignore="SEX")
+    readings = pd.read_csv(path).query("EVID == 0").groupby(["TIME", "DVID", "ID"])["DV"].mean()
+    expected = readings.groupby(["TIME", "DVID"]).agg(["mean", "count"])
+    assert [(row.time, row.name) for row in summary.rows] == list(expected.index)
+    np.testing.assert_allclose(np.c_[summary.mean, summary.n], expected)
+    path = outside("examplomycin.csv")
+    expected = pd.read_csv(path).query("EVID == 0").groupby("TIME")["DV"].std()
+    np.testing.assert_allclose(uq.read_measurements(path).sd, expected)
 
 
 def test_a_column_of_remarks_is_not_an_observable():
@@ -245,6 +374,24 @@ def test_spheroids():
         ('t,y\n1,"1,234"\n1,999\n', {}, "line 2 .* `decimal"),
         ("t;y\n1;1.234\n1;999\n", {}, "line 2 .* `decimal"),
         ("t;y\n1;1,5\n1;2.5\n", {}, "line 3 .* decimal comma"),
+        *((f"t{mark}y\n1{mark}1.250\n2{mark}980\n", {}, "line 2 .* `decimal") for mark in ",\t| "),
+        ("t,y,unit\n1,1000,ng/mL\n2,0.5,ug/mL\n", {}, "line 3 has 'ug/mL' .* line 2 has 'ng/mL'"),
+        ("t,y,u\n1,900,nM\n1,800,nM\n2,1,µM\n2,2,µM\n", {}, "line 4 .* one unit"),
+        ("time,time_unit,name,y\n30,min,a,1\n1,h,b,2\n", {}, "line 3 has 'h' .* one unit"),
+        ("t,mean (mg/L),sd (µg/L),n\n1,1,200,3\n", {}, "different units"),
+        ("t,conc,conc_sd\n1,1,2\n", {}, "'conc_sd' but no column of means"),
+        ("t,conc\n1,1\n\ntime,value,subject\n2,10,1\n", {}, "more than one table: line 2"),
+        ("arm,y\na,1\n\ntime,value,subject\n2,10,1\n", {}, "more than one table: line 2"),
+        (CLEAN + "\nconc,time\n2,10\n", {}, "more than one table: line 9"),
+        (CLEAN + "time,conc (µM)\n2,10\n", {}, "more than one table: line 8"),
+        (f"Control\n{CLEAN}\nTreated\n{CLEAN}", {}, "more than one table: line 10 .* 'Treated'"),
+        (CLEAN + "Treated,\n2,10\n", {}, "more than one table: line 8"),
+        ("ID,TIME,CP,EVID\n1,1,2,0\n", {}, "no DV. Pass `value`"),
+        ("ID,TIME,DV,EVID\n1,1,2,1\n", {}, "No row of the table is a reading"),
+        ("ID,TIME,DV,EVID\n1,1,2,0\n1,1,90,0\n", {}, "line 3 repeats line 2"),
+        ("t,a,b\n1,1,(2.5)\n1,2,(3.5)\n", {}, "line 2 has '.2.5.' under 'b'"),
+        ("t,a,b\n1,1,2.5-\n1,2,3.5-\n", {}, "line 2 has '2.5-' under 'b'"),
+        (CLEAN + "2,1_0\n", {}, "line 8 has '1_0'"),
         ("t,y,y\n1,1,2\n", {}, "two columns named 'y'"),
         ("t,y,sex\n1,1,f\n1,2,m\n1,3,f\n1,4,m\n", {}, "'sex' splits"),
         ("t,id,y\n1,1,1\n1,1,2\n", {}, "line 3 repeats line 2"),

@@ -1,16 +1,18 @@
 """Sort a table's cells into groups, one for each arm, time and observable."""
 
+import re
 import warnings
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxuq.data.layout import Layout, Measured
+from jaxuq.data.layout import Layout, Measured, unit_of
 from jaxuq.data.matching import Row
 from jaxuq.data.numbers import decimal_mark, numbers
-from jaxuq.data.table import MISSING, Table
+from jaxuq.data.table import MISSING, NONE, Table, simplified
 
 _FEW_LEVELS = 12
+_CONCENTRATION = re.compile(r"[pnum]?(g|mol|i?u)/[umd]?l|[pnum]m")
 
 
 class Entries(NamedTuple):
@@ -55,7 +57,7 @@ def first_of_each(codes: np.ndarray) -> np.ndarray:
 def find_groups(table: Table, layout: Layout, decimal: str | None, limit: float | None) -> Groups:
     """Parse the cells and group them. `limit` is what cells such as BLQ lie under."""
     numeric = [h for each in layout.measured for h in (*each.values, each.sd, each.sem)]
-    mark = decimal_mark(table, [h for h in (*numeric, layout.time) if h is not None], decimal)
+    mark = decimal_mark(table, [h for h in numeric if h is not None], layout.time, decimal)
     entries = _entries(table, layout, mark, limit)
     row = entries.row
     times = _times(table, layout.time, mark)[row] if layout.time else np.zeros(len(row))
@@ -85,7 +87,9 @@ def find_groups(table: Table, layout: Layout, decimal: str | None, limit: float 
         codes = _required_labels(table, layout.subject)[0]
         subject = combined(arm, replicate, codes[row], entries.slot)
     groups = Groups(entries, group, replicate, subject, rows)
-    _account_for_unused(table, layout, groups)
+    _account_for_unused(table, layout, groups, name)
+    if table.doses_so_far is not None and not layout.summarised:
+        groups = _average_duplicates(table, groups, table.doses_so_far[row])
     _refuse_repeats(table, layout, groups)
     return groups
 
@@ -101,8 +105,7 @@ def _entries(table: Table, layout: Layout, mark: str, limit: float | None) -> En
     if missing.all():
         raise ValueError(f"The table has no values under {layout.measured[0].values[0]!r}.")
     if missing.any():
-        rows = np.flatnonzero(missing.any(0))
-        where = ", ".join(map(table.origin, rows[:5])) + (" and more" if len(rows) > 5 else "")
+        where = _origins(table, np.flatnonzero(missing.any(0)))
         table.notes.append(f"Left out {missing.sum():,} missing values: {where}.")
         warnings.warn(table.notes[-1], stacklevel=4)
     kept = ~missing.all(0)
@@ -146,25 +149,102 @@ def _required_labels(
     return codes, labels
 
 
-def _account_for_unused(table: Table, layout: Layout, groups: Groups) -> None:
-    """Refuse to pool across what looks like a factor of the design, and note the other columns."""
+def _account_for_unused(table: Table, layout: Layout, groups: Groups, name: np.ndarray) -> None:
+    """Refuse to pool across units or a factor of the design, and note the other columns."""
     cell, row = combined(groups.group, groups.replicate), groups.entries.row
     for heading in layout.unused:
-        if len(table.frame[heading].unique()) > max(len(table.frame) / 2, 2):
+        varied = len(table.frame[heading].unique()) > max(len(table.frame) / 2, 2)
+        if varied and unit_of(heading) is None:
             continue
         codes, labels = table.labels(heading)
-        filled = np.array([label.casefold() not in MISSING for label in labels])[codes[row]]
-        if filled.mean() < 0.5:
-            continue
-        parts = combined(cell[filled], codes[row][filled]).max() + 1
-        is_factor = parts <= filled.sum() / 2 or len(labels) <= _FEW_LEVELS
-        if is_factor and parts > combined(cell[filled]).max() + 1:
+        if _holds_units(table, layout, heading, labels):
+            of_time = unit_of(heading) in ("time", simplified(layout.time))
+            _refuse_two_units(table, heading, row, 0 * name if of_time else name)
+        elif _splits(cell, codes[row], [label.casefold() for label in labels], name.max() + 1):
             raise ValueError(
                 f"The column {heading!r} splits readings of one time and observable into groups. "
                 "Pass it as `arm`, choose rows with `where`, or pool across it with `ignore`."
             )
     if layout.unused:
         table.notes.append(f"Did not use the columns {layout.unused}.")
+
+
+def _as_units(labels: list[str]) -> np.ndarray:
+    """One spelling of each unit, and "" for none."""
+    units = np.array([label.casefold().replace("μ", "u").replace(" ", "") for label in labels])
+    return np.where(np.isin(units, list(MISSING)), "", units)
+
+
+def _holds_units(table: Table, layout: Layout, heading: str, labels: list[str]) -> bool:
+    """Whether a column gives the units of the times or the values, and not those of a dose."""
+    if (of := unit_of(heading)) is None:
+        return all(map(_CONCENTRATION.fullmatch, filter(None, _as_units(labels))))
+    ours = [layout.time, *(h for each in layout.measured for h in each.values)]
+    return of not in {simplified(other) for other in table.headings if other not in ours}
+
+
+def _refuse_two_units(table: Table, heading: str, row: np.ndarray, name: np.ndarray) -> None:
+    """The rows that have one `name` must have one unit."""
+    codes, labels = table.labels(heading)
+    units = _as_units(labels)[codes]
+    for each in np.unique(name):
+        rows = row[(name == each) & (units[row] != "")]
+        for other in rows[units[rows] != units[rows[:1]]][:1]:
+            raise table.error(
+                other,
+                heading,
+                f"but {table.origin(rows[0])} has '{labels[codes[rows[0]]]}'. Convert the table "
+                "to one unit, or pass this column to `ignore` if the two are the same",
+            )
+
+
+def _splits(cell: np.ndarray, code: np.ndarray, labels: list[str], observables: int) -> bool:
+    """Whether a column's labels part the readings of some cell as a factor of the design would.
+
+    The rows with no label may be a control group. Scattered remarks or gaps are no group: they
+    are few, and no one label reaches more than a row or half of the cells.
+    """
+
+    def scattered(rows: np.ndarray) -> bool:
+        if not 0 < rows.mean() < 0.5:
+            return False
+        # One entry for each label in each cell that has it.
+        found = code[rows][first_of_each(combined(cell[rows], code[rows]))]
+        sparse = len(found) > rows.sum() / 2 or rows.mean() < 0.1
+        return sparse and np.bincount(found).max() <= max(observables, (cell.max() + 1) / 2)
+
+    unlabelled = np.isin(labels, list(MISSING))[code]
+    if scattered(~unlabelled):
+        return False
+    gaps = np.isin(labels, list(MISSING - NONE))[code]
+    code = np.where(gaps, labels.index(""), code)
+    if scattered(gaps):
+        cell, code = cell[~gaps], code[~gaps]
+    parts = combined(cell, code).max() + 1
+    is_factor = parts <= len(cell) / 2 or len(labels) <= _FEW_LEVELS
+    return is_factor and parts > combined(cell).max() + 1
+
+
+def _average_duplicates(table: Table, groups: Groups, doses_so_far: np.ndarray) -> Groups:
+    """NONMEM allows a subject several readings at one time. They count as one, their mean."""
+    entries = groups.entries
+    # A reading beyond a limit has no value to average, so it stays a repeat.
+    alone = np.where(entries.side != 0, 1 + np.arange(len(entries.side)), 0)
+    key = combined(groups.group, groups.subject, doses_so_far, alone)
+    count, first = np.bincount(key), first_of_each(key)
+    # Where repeats are the rule, they are more likely two observables or two occasions.
+    if not 0 < np.mean(count > 1) < 0.5:
+        return groups
+    where = _origins(table, np.sort(entries.row[first[count > 1]]))
+    table.notes.append(f"Averaged a subject's repeated readings at one time: {where}.")
+    entries = entries._replace(value=(np.bincount(key, entries.value) / count)[key])
+    kept = np.sort(first)
+    codes = (part[kept] for part in (groups.group, groups.replicate, groups.subject))
+    return Groups(Entries(*(part[kept] for part in entries)), *codes, rows=groups.rows)
+
+
+def _origins(table: Table, rows: np.ndarray) -> str:
+    return ", ".join(map(table.origin, rows[:5])) + (" and more" if len(rows) > 5 else "")
 
 
 def _refuse_repeats(table: Table, layout: Layout, groups: Groups) -> None:

@@ -8,6 +8,11 @@ from typing import Any
 from jaxuq.data.table import Table, simplified, without_unit
 
 _ID = "(_?(id|no|number))?"
+# What n_* must count to be the sample size, which n_blq and n_missing are not.
+_COUNTED = (
+    "subject|animal|mice|rat|patient|individual|volunteer|participant|donor|cell|event|well|"
+    "spheroid|sample|ob|observation|reading|measurement|value|replicate|rep|total|per_group"
+)
 # Within a role, an earlier pattern wins.
 _ROLES = {
     "time": (r"times?(_?points?)?(_.+)?", "t(_(s|min|h|d))?", "(day|hour|hr|min|minute|week)s?"),
@@ -19,8 +24,9 @@ _ROLES = {
     "mean": ("mean|average|avg",),
     "sd": ("sd|s_d|std|st_?dev|std_dev|standard_deviation",),
     "sem": ("sem?|s_e_m|std_?err|standard_error",),
-    "n": ("n|count|sample_size", "n_.+"),
+    "n": ("n|count|sample_size", f"n_(of_)?({_COUNTED})s?"),
 }
+_UNIT = re.compile("((?P<of>.+)_)?(units?|uom)|units?_(of_)?(?P<after>.+)")
 
 
 @dataclass
@@ -69,6 +75,18 @@ def is_known(heading: str) -> bool:
     return any(re.fullmatch(p, simple) for p in patterns) or _stem(heading, "mean") is not None
 
 
+def unit_of(heading: str) -> str | None:
+    """For a column of units such as time_unit, what it is of, or "" if it does not say."""
+    found = _UNIT.fullmatch(simplified(heading))
+    return found and (found["of"] or found["after"] or "")
+
+
+def _suits(heading: str, role: str, pattern: str) -> bool:
+    if role == "n":  # The brackets of "n (BLQ)" hold no unit.
+        heading = re.sub(r"[()\[\]]", " ", heading).replace("%", "percent")
+    return unit_of(heading) is None and re.fullmatch(pattern, simplified(heading)) is not None
+
+
 def _stem(heading: str, role: str) -> str | None:
     """The observable in a heading such as cy5_mean or "SD of cy5"; "" if there is none."""
     text, word = without_unit(heading), _ROLES[role][0]
@@ -80,7 +98,7 @@ def _stem(heading: str, role: str) -> str | None:
     return None
 
 
-class _Columns:
+class Columns:
     """The columns that have no role yet."""
 
     def __init__(self, table: Table, given: Mapping[str, Any]) -> None:
@@ -88,13 +106,14 @@ class _Columns:
         # `value` may instead name the stem of cy5_mean and cy5_sd.
         taken = {table.find(name, role) for role, name in named_columns(given) if role != "value"}
         values = {simplified(name) for role, name in named_columns(given) if role == "value"}
+        taken |= set(table.used)
         self.free = [h for h in table.headings if h not in taken and simplified(h) not in values]
 
     def take(self, role: str) -> str | None:
         if self.given.get(role) is not None:
             return self.table.find(self.given[role], role)
         for pattern in _ROLES[role]:
-            found = [h for h in self.free if re.fullmatch(pattern, simplified(h))]
+            found = [h for h in self.free if _suits(h, role, pattern)]
             if len(found) > 1 and role == "value":
                 return None
             if len(found) > 1:
@@ -114,7 +133,7 @@ class _Columns:
 
 def find_layout(table: Table, given: Mapping[str, Any], filtered: list[str]) -> Layout:
     """Give each column the role that the user did, or else the one that its heading suggests."""
-    columns = _Columns(table, given)
+    columns = Columns(table, given)
     time, observable, subject, replicate = map(
         columns.take, ("time", "observable", "subject", "replicate")
     )
@@ -139,14 +158,15 @@ def find_layout(table: Table, given: Mapping[str, Any], filtered: list[str]) -> 
     return Layout(time, observable, arms, subject, replicate, measured, summarised, by_user, unused)
 
 
-def _readings(columns: _Columns, wanted: Mapping[Any, Any], has_key: bool) -> list[Measured]:
+def _readings(columns: Columns, wanted: Mapping[Any, Any], has_key: bool) -> list[Measured]:
     table = columns.table
     if wanted:
         found = {key: [table.find(n, "value") for n in listed(ns)] for key, ns in wanted.items()}
         return [Measured(without_unit(str(key)), headings) for key, headings in found.items()]
     value = columns.take("value")
     for role in ("sd", "sem"):
-        if (spread := columns.take(role)) is not None:
+        spreads = (columns.take_for(role, without_unit(heading)) for heading in table.headings)
+        if (spread := columns.take(role) or next(filter(None, spreads), None)) is not None:
             raise ValueError(f"The table has {spread!r} but no column of means. Pass `mean`.")
     if value is not None:
         return [Measured(without_unit(value), [value])]
@@ -168,9 +188,14 @@ def _refuse_lookalikes(mean: str, spread: str | None) -> None:
         raise ValueError(
             f"{spread!r} is a percentage, but must be in the unit of {mean!r}. {advice}"
         )
+    units = {
+        h.removeprefix(without_unit(h)).strip(" ()[]").casefold() for h in (mean, spread or "")
+    }
+    if len(units - {""}) > 1:
+        raise ValueError(f"{mean!r} and {spread!r} have different units. {advice}")
 
 
-def _summarised(columns: _Columns, wanted: Mapping[Any, Any]) -> list[Measured]:
+def _summarised(columns: Columns, wanted: Mapping[Any, Any]) -> list[Measured]:
     """The observables given as means, if any are."""
     given, table = columns.given, columns.table
     means = {stem: h for h in columns.free if (stem := _stem(h, "mean")) is not None}
@@ -200,9 +225,10 @@ def _summarised(columns: _Columns, wanted: Mapping[Any, Any]) -> list[Measured]:
     for each in measured:
         each.n = shared if each.n is None or given["n"] is not None else each.n
         if each.n is None or (each.sd is None and each.sem is None):
+            role, what = ("n", "sample size") if each.n is None else ("sd", "standard deviation")
             raise ValueError(
-                f"The means in {each.values[0]!r} need `{'n' if each.n is None else 'sd'}`, which "
-                f"is not among {table.headings}. If they are single readings, pass `value`."
+                f"The means in {each.values[0]!r} need a {what}, and none of {table.headings} is "
+                f"known to be one. Pass `{role}`, or pass `value` if they are single readings."
             )
     columns.free = [h for h in columns.free if all(h not in each.values for each in measured)]
     return measured

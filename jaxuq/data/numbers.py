@@ -30,17 +30,16 @@ def _texts(table: Table, heading: str) -> np.ndarray:
     return np.empty(0, object) if column.dtype.kind in "biuf" else column.to_numpy(object)
 
 
-def decimal_mark(table: Table, headings: list[str], decimal: str | None) -> str:
+def decimal_mark(table: Table, values: list[str], time: str | None, decimal: str | None) -> str:
     """The mark that these columns' cells prove, unless the user gave it."""
     if decimal is not None:
         if decimal not in (".", ","):
             raise ValueError(f'`decimal` must be "." or ",", but is {decimal!r}.')
         return decimal
-    doubtful = None
-    # Where commas separate the cells, or nothing does, a point alone is never in doubt.
-    for mark in ",." if table.separator == ";" else ",":
+    doubtful: dict[str, tuple[int, str]] = {}
+    for mark in ",.":
         grouped = _grouped(mark)
-        for heading in headings:
+        for heading in values if time is None else (*values, time):
             for row, cell in enumerate(_texts(table, heading)):
                 if (
                     isinstance(cell, str)
@@ -51,17 +50,21 @@ def decimal_mark(table: Table, headings: list[str], decimal: str | None) -> str:
                         return mark if cell.rfind(mark) == max(map(cell.rfind, ".,")) else "."
                     if cell.count(mark) > 1 or set(".,") <= set(cell):
                         return ".,".replace(mark, "")
-                    doubtful = doubtful or (row, heading)
-    if doubtful is not None:
+                    doubtful.setdefault(mark, (row, heading))
+    # Semicolons suggest a decimal comma. Otherwise 1.250 is in doubt only beside the likes of 980.
+    if "." in doubtful and table.separator != ";":
+        beside = [time] if doubtful["."][1] == time else values
+        cells = (str(cell).strip() for heading in beside for cell in _texts(table, str(heading)))
+        if not any(cell.isdecimal() and int(cell) >= 10 for cell in cells):
+            del doubtful["."]
+    for row, heading in doubtful.values():
         cause = 'where the mark may be decimal or set off thousands. Pass `decimal="."` or `","`'
-        raise table.error(*doubtful, cause)
+        raise table.error(row, heading, cause)
     return "."
 
 
 def numbers(table: Table, heading: str, decimal: str, lower_limit: float | None = None) -> Numbers:
     """Parse a column, or raise an error that names the first cell that is not a number."""
-    import pandas as pd
-
     column = table.frame[heading]
     side = np.zeros(len(column), np.int8)
     if column.dtype.kind in "mM":
@@ -70,8 +73,9 @@ def numbers(table: Table, heading: str, decimal: str, lower_limit: float | None 
         value = column.to_numpy(float, na_value=np.nan, copy=True)
         unusual = np.isinf(value)
     else:
-        value = pd.to_numeric(column.astype(object), errors="coerce")
-        value = np.array(value, float) if decimal == "." else np.full(len(column), np.nan)
+        value = np.full(len(column), np.nan)
+        if decimal == ".":
+            value[:] = list(map(_simple_float, column.to_numpy(object)))
         unusual = ~np.isfinite(value)
     rows = np.flatnonzero(unusual)
     codes, cells = column.iloc[rows].factorize(use_na_sentinel=False)
@@ -83,6 +87,15 @@ def numbers(table: Table, heading: str, decimal: str, lower_limit: float | None 
             raise table.error(rows[np.argmax(codes == code)], heading, str(error)) from None
     value[rows], side[rows] = parsed[codes].T
     return Numbers(value, side)
+
+
+def _simple_float(cell: object) -> float:
+    """NaN unless Python can read it. `pandas.to_numeric` loses digits after many leading zeros."""
+    try:
+        simple = "_" not in cell if isinstance(cell, str) else type(cell) in (int, float)
+        return float(cell) if simple else np.nan  # pyright: ignore[reportArgumentType]
+    except ValueError:
+        return np.nan
 
 
 def _parse(cell: object, decimal: str, lower_limit: float | None) -> tuple[float, int]:

@@ -7,9 +7,11 @@ from jaxuq._checks import as_count, as_scalar
 from jaxuq.data.columns import as_level
 from jaxuq.data.groups import find_groups
 from jaxuq.data.layout import find_layout, is_known, listed, named_columns
+from jaxuq.data.nonmem import keep_observations
 from jaxuq.data.statistics import summarise
 from jaxuq.data.summary import Summary
-from jaxuq.data.table import load, simplified
+from jaxuq.data.table import simplified
+from jaxuq.data.text import load
 
 Names = str | Sequence[str]
 PerObservable = float | Mapping[str, float]
@@ -43,7 +45,8 @@ def read_measurements(
     """Summarise a CSV file or a DataFrame of readings, or of means with their SDs and counts.
 
     Columns with the usual headings are found unaided, and the arguments from `time` to `n` name
-    the others. Whatever is left out is listed in the summary's `notes`. Eager only.
+    the others. Whatever is left out is listed in the summary's `notes`. In NONMEM's layout, EVID,
+    MDV and AMT say which rows are readings. Eager only.
 
     Args:
         value: the column of readings, or one for each observable. A dictionary gives each
@@ -77,6 +80,7 @@ def read_measurements(
     }
     named = {simplified(name) for _, name in named_columns(given)}
     cells = load(table, lambda cell: simplified(cell) in named or is_known(cell), encoding)
+    given["observable"] = keep_observations(cells, given, decimal) or observable
     cells.select(where)
     layout = find_layout(cells, given, list(where or ()))
     levels = (

@@ -54,7 +54,7 @@ def from_version_1(description: Any, arrays: Arrays) -> tuple[Any, Arrays]:
                     if (name, field) in _MERGED:
                         entries |= upgraded(value)["entries"]
                     else:
-                        entry = _PREFIXES.get(name, "") + _RENAMED.get((name, field), field)
+                        entry = f"{_PREFIXES.get(name, '')}{_RENAMED.get((name, field), field)}"
                         entries[entry] = upgraded(value)
                 if name == "Ensemble":
                     entries["u"] = with_nan_where_failed(entries["u"], entries["ok"])

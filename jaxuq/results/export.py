@@ -36,15 +36,17 @@ def virtual_population(
     if result.weights.ndim > 1:
         raise ValueError("`result` is a batch of results from `vmap`: export one at a time.")
     ensemble, readouts = result.ensemble, readouts_of(result)
-    names = list(result.names)
+    names: list[str] = []
+    for name in result.names:
+        names.append(_safe_heading(name, names))
     for index in range(ensemble.u.shape[1]):
-        names.append(_unused(_heading(readouts.get(index, Readout()), index), names))
+        names.append(_safe_heading(_heading(readouts.get(index, Readout()), index), names))
     if n is None:
         if fresh or key is not None:
             raise ValueError("`key` and `fresh` are for drawing individuals: give `n` too.")
         kept = np.asarray(result.weights) > 0
         columns = [np.asarray(part)[kept] for part in (ensemble.x, ensemble.u, result.weights)]
-        names.append(_unused("probability", names))
+        names.append(_safe_heading("probability", names))
     else:
         n = as_count(n, "n")
         require_fits((n, len(names)), "n")
@@ -71,7 +73,10 @@ def _heading(readout: Readout, index: int) -> str:
     return name + ("" if time is None else f" at t = {time:g}") + (f" in {arm}" if arm else "")
 
 
-def _unused(name: str, taken: list[str]) -> str:
+def _safe_heading(name: str, taken: list[str]) -> str:
+    """A heading that is not taken, and that a spreadsheet will not run as a formula."""
+    if name.lstrip().startswith(("=", "+", "-", "@")):
+        name = "'" + name
     while name in taken:
         name += "_"
     return name
