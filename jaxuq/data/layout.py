@@ -26,6 +26,7 @@ _ROLES = {
     "sem": ("sem?|s_e_m|std_?err|standard_error",),
     "n": ("n|count|sample_size", f"n_(of_)?({_COUNTED})s?"),
 }
+_KNOWN = re.compile("|".join(pattern for role in _ROLES.values() for pattern in role))
 _UNIT = re.compile("((?P<of>.+)_)?(units?|uom)|units?_(of_)?(?P<after>.+)")
 
 
@@ -70,9 +71,7 @@ def named_columns(given: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def is_known(heading: str) -> bool:
-    simple = simplified(heading)
-    patterns = (pattern for role in _ROLES.values() for pattern in role)
-    return any(re.fullmatch(p, simple) for p in patterns) or _stem(heading, "mean") is not None
+    return bool(_KNOWN.fullmatch(simplified(heading))) or _stem(heading, "mean") is not None
 
 
 def unit_of(heading: str) -> str | None:

@@ -40,12 +40,9 @@ def decimal_mark(table: Table, values: list[str], time: str | None, decimal: str
     for mark in ",.":
         grouped = _grouped(mark)
         for heading in values if time is None else (*values, time):
-            for row, cell in enumerate(_texts(table, heading)):
-                if (
-                    isinstance(cell, str)
-                    and mark in cell
-                    and NUMERAL.fullmatch(cell := plain(cell))
-                ):
+            cells = enumerate(_texts(table, heading).tolist())
+            for row, cell in ((r, c) for r, c in cells if isinstance(c, str) and mark in c):
+                if NUMERAL.fullmatch(cell := plain(cell)):
                     if not grouped.fullmatch(cell):
                         return mark if cell.rfind(mark) == max(map(cell.rfind, ".,")) else "."
                     if cell.count(mark) > 1 or set(".,") <= set(cell):
@@ -54,8 +51,8 @@ def decimal_mark(table: Table, values: list[str], time: str | None, decimal: str
     # Semicolons suggest a decimal comma. Otherwise 1.250 is in doubt only beside the likes of 980.
     if "." in doubtful and table.separator != ";":
         beside = [time] if doubtful["."][1] == time else values
-        cells = (str(cell).strip() for heading in beside for cell in _texts(table, str(heading)))
-        if not any(cell.isdecimal() and int(cell) >= 10 for cell in cells):
+        texts = (str(cell).strip() for heading in beside for cell in _texts(table, str(heading)))
+        if not any(text.isdecimal() and int(text) >= 10 for text in texts):
             del doubtful["."]
     for row, heading in doubtful.values():
         cause = 'where the mark may be decimal or set off thousands. Pass `decimal="."` or `","`'

@@ -81,9 +81,11 @@ def table_in(text: str, is_heading: IsHeading) -> Table:
         raise ValueError(f"`table` cannot be read: {error}") from None
     frame.index = pd.RangeIndex(1, 1 + len(frame))
     first, frame = frame.iloc[header], frame.iloc[header + 1 :]
-    filled = frame.to_numpy() != ""
-    frame, filled = frame.loc[filled.any(1)], filled[filled.any(1)]
-    is_header = (frame.to_numpy() == first.to_numpy()).all(1)
+    cells = frame.to_numpy()
+    filled, is_header = cells != "", cells[:, 0] == first.iloc[0]
+    is_header[is_header] = (cells[is_header] == first.to_numpy()).all(1)
+    rows = filled.any(1)
+    frame, filled, is_header = frame.loc[rows], filled[rows], is_header[rows]
     titles = {cell for line in lines[:header] for cell in _cells(line, separator)}
     _refuse_sections(frame, filled, is_header, titles)
     named = np.array([bool(plain(heading)) for heading in first])
