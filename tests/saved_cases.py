@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxuq as uq
-from jaxuq.files.schema import FORMAT_VERSION
 
 SAVED = Path(__file__).parent / "data" / "saved"
-V1, CURRENT = SAVED / "v1", SAVED / f"v{FORMAT_VERSION}"
+V1, CURRENT = SAVED / "v1", max(SAVED.glob("v*"), key=lambda folder: int(folder.name[1:]))
 TIMES = np.array([0.5, 1.0, 2.0])
 NODES = 256
 

@@ -21,8 +21,9 @@ from jaxuq.files.schema.fields import REQUIRED, Entry, Fields
 from jaxuq.files.schema.moments import STATUSES
 from jaxuq.files.upgrade import from_version_1
 
+THIS_VERSION = cases.SAVED / f"v{FORMAT_VERSION}"
 needs_current_files = pytest.mark.skipif(
-    not os.environ.get("JAXUQ_WRITE_SAVED") and not cases.CURRENT.exists(),
+    not os.environ.get("JAXUQ_WRITE_SAVED") and not THIS_VERSION.exists(),
     reason="The current version's files have not been written.",
 )
 
@@ -35,15 +36,15 @@ def layout():
 def write_current_version():
     results = cases.build()
     facts = {name: cases.facts(result) for name, result in results.items()}
-    cases.CURRENT.mkdir(parents=True)
+    THIS_VERSION.mkdir(parents=True)
     for name, result in results.items():
-        uq.save(cases.CURRENT / f"{name}.npz", result)
+        uq.save(THIS_VERSION / f"{name}.npz", result)
     for name, content in (("facts", facts), ("layout", layout())):
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-        (cases.CURRENT / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        (THIS_VERSION / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-if os.environ.get("JAXUQ_WRITE_SAVED") and not cases.CURRENT.exists():
+if os.environ.get("JAXUQ_WRITE_SAVED") and not THIS_VERSION.exists():
     write_current_version()
 
 
@@ -53,7 +54,7 @@ def recorded(folder, name):
 
 @needs_current_files
 def test_the_format_only_gains_kinds_and_optional_entries():
-    before = recorded(cases.CURRENT, "layout")
+    before = recorded(THIS_VERSION, "layout")
     statuses = before.pop("statuses")
     assert STATUSES[: len(statuses)] == statuses
     for kind, names in before.items():
