@@ -111,6 +111,45 @@ def test_from_cantera_matches_its_rates_and_refuses_the_rest_by_name():
     np.testing.assert_allclose(ours, gas.net_production_rates, rtol=1e-10, atol=1e-8)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "equation: H + O2 + O2 => HO2 + O2, type: three-body, orders: {O2: 0.5}",
+        "equation: H + O2 + AR => HO2 + AR, orders: {AR: 0.5}, nonreactant-orders: true",
+        "equation: H2 + O => H2O, orders: {OH: 0.5, H2: 0}, nonreactant-orders: true",
+        "equation: H2 + 0.5 O2 <=> H2O",
+    ],
+)
+def test_custom_orders_and_colliders_give_canteras_rates(text):
+    cantera = pytest.importorskip("cantera")
+    full = cantera.Solution("h2o2.yaml")
+    reaction = cantera.Reaction.from_yaml(f"{{{text}, rate-constant: [1e5, 0, 0]}}", full)
+    gas = cantera.Solution(
+        thermo="ideal-gas", kinetics="gas", species=full.species(), reactions=[reaction]
+    )
+    gas.TPX = 1200, 2e5, np.random.default_rng(0).random(gas.n_species)
+    network = uq.ReactionNetwork.from_cantera(gas)
+    ours = jax.jit(network.field)(0, gas.concentrations, network.rates)
+    np.testing.assert_allclose(ours, gas.net_production_rates, rtol=1e-10)
+
+
+def test_some_rates_and_initial_amounts_vary_by_name(key):
+    network, ts = network_of(["A -> B", "B -> C"], [2.0, 9.0]), np.array([0.5, 2.0])
+    model = network.model({"B": 1.0}, ts, "B", vary=["A", "B -> C"], solver=uq.Rodas5P())
+    ensemble = uq.push_forward(model, uq.Box([1, 0.1], [3, 1]), 16, key=key, backend="fused")
+    a, k = np.asarray(ensemble.x).T[..., None]
+    exact = np.exp(-k * ts) + a * 2 / (k - 2) * (np.exp(-2 * ts) - np.exp(-k * ts))
+    np.testing.assert_allclose(ensemble.u, exact, rtol=1e-5)
+    jacobian = model.field.jacobian(0, np.ones(3), np.array([1.0, 0.5]))
+    np.testing.assert_array_equal(jacobian, [[-2, 0, 0], [2, -0.5, 0], [0, 0.5, 0]])
+    with pytest.raises(ValueError, match="the 2 values in `vary`"):
+        model(np.ones(3))
+    with pytest.raises(ValueError, match=r"`vary` names 'B->C'.*nearest names are B -> C"):
+        network.model({}, ts, vary="B->C")
+    with pytest.raises(ValueError, match=r"`vary` must be .*distinct"):
+        network.model({}, ts, vary=["A", "A"])
+
+
 def test_propane_draws_conserve_carbon_and_none_fails(key):
     network = propane.network()
     model = network.model({"C3H8": 1e-2}, [1, 10], solver=uq.Rodas5P())

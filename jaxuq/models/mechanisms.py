@@ -1,7 +1,10 @@
 """Freeze a Cantera mechanism into mass-action reactions."""
 
+import math
 import os
 from typing import Any
+
+import numpy as np
 
 from jaxuq._checks import as_scalar
 from jaxuq.models.equations import Reaction, one_way
@@ -21,33 +24,35 @@ def freeze(
             f"`mechanism` must be an ideal gas with reactions, but is {gas.thermo_model!r} with "
             f"{gas.n_reactions}."
         )
-    if refused := [
-        f"{reaction.equation!r} ({reaction.reaction_type})"
-        for reaction in gas.reactions()
-        if not _is_mass_action(reaction, gas)
-    ]:
+    state = gas.state
+    try:
+        gas.TPX = (
+            _positive(temperature, "temperature", gas.T),
+            _positive(pressure, "pressure", gas.P),
+            np.sqrt(2 + np.arange(gas.n_species)),  # Every species, and no two alike.
+        )
+        amounts = dict(zip(gas.species_names, gas.concentrations, strict=True))
+        constants = np.array([gas.forward_rate_constants, gas.reverse_rate_constants]).T
+        speeds = np.array([gas.forward_rates_of_progress, gas.reverse_rates_of_progress]).T
+    finally:
+        gas.state = state
+    reactions, rates, refused = [], [], []
+    for reaction, pair, speed in zip(gas.reactions(), constants, speeds, strict=True):
+        ways = _one_way_reactions(reaction)
+        reactions += ways
+        rates += list(pair[: len(ways)])
+        # Cantera's own rates catch any form of rate law that is not understood here.
+        powers = [math.prod(amounts.get(s, 0) ** n for s, n in way.orders.items()) for way in ways]
+        agrees = np.allclose(pair[: len(ways)] * powers, speed[: len(ways)], 1e-9, 1e-290)
+        known = all(way.orders.keys() <= amounts.keys() for way in ways)
+        if not (known and agrees and _has_constant_rate(reaction)):
+            refused.append(f"{reaction.equation!r} ({reaction.reaction_type})")
+    if refused:
         more = len(refused) - _MOST_TO_NAME
         raise ValueError(
             f"`mechanism` has reactions that are not mass action with a constant rate: "
             f"{', '.join(refused[:_MOST_TO_NAME])}{f' and {more} more' if more > 0 else ''}."
         )
-    state = gas.state
-    try:
-        gas.TP = (
-            _positive(temperature, "temperature", gas.T),
-            _positive(pressure, "pressure", gas.P),
-        )
-        constants = zip(gas.forward_rate_constants, gas.reverse_rate_constants, strict=True)
-    finally:
-        gas.state = state
-    reactions, rates = [], []
-    for reaction, (forward, reverse) in zip(gas.reactions(), constants, strict=True):
-        left, right = _with_collider(reaction)
-        reactions.append(one_way(left, right)._replace(orders={**left, **reaction.orders}))
-        rates.append(forward)
-        if reaction.reversible:
-            reactions.append(one_way(right, left))
-            rates.append(reverse)
     return gas.species_names, reactions, rates
 
 
@@ -74,20 +79,21 @@ def _collider(reaction: Any) -> str | None:
     return next(iter(body.efficiencies)) if [*body.efficiencies.values()] == [1] else None
 
 
-def _is_mass_action(reaction: Any, gas: Any) -> bool:
-    if reaction.third_body is not None and _collider(reaction) not in gas.species_names:
-        return False
+def _has_constant_rate(reaction: Any) -> bool:
     if reaction.rate.type not in _CONSTANT_RATES or min(reaction.orders.values(), default=0) < 0:
         return False
     return getattr(reaction.rate, "pre_exponential_factor", 0) >= 0
 
 
-def _with_collider(reaction: Any) -> list[dict[str, float]]:
-    sides = [dict(reaction.reactants), dict(reaction.products)]
+def _one_way_reactions(reaction: Any) -> list[Reaction]:
+    """A collider stands on both sides, and adds one to whatever order its species has."""
+    left, right = dict(reaction.reactants), dict(reaction.products)
+    orders = left | reaction.orders
     if name := _collider(reaction):
-        for side in sides:
-            side[name] = side.get(name, 0) + 1
-    return sides
+        for counts in (left, right, orders):
+            counts[name] = counts.get(name, 0) + 1
+    forward = one_way(left, right)._replace(orders=orders)
+    return [forward, one_way(right, left)] if reaction.reversible else [forward]
 
 
 def _positive(value: Any, name: str, default: float) -> float:

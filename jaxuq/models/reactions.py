@@ -1,6 +1,7 @@
 """Networks of chemical reactions that follow the law of mass action."""
 
 import difflib
+import functools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxuq._checks import as_scalar, as_vector, is_traced, require
+from jaxuq._checks import as_scalar, as_strings, as_vector, is_traced, require
 from jaxuq.models.equations import Reaction, parse
 from jaxuq.models.mass_action import MassAction
 from jaxuq.models.mechanisms import freeze
@@ -76,44 +77,94 @@ class ReactionNetwork(eqx.Module):
         initial: Mapping[str, Any],
         ts: Any,
         observe: str | Sequence[str] | None = None,
+        *,
+        vary: str | Sequence[str] | None = None,
         **options: Any,
     ) -> ODEModel:
-        """The map from the rate constants to the `observe`d species at each time in `ts`.
+        """The map from x to the `observe`d species at each time in `ts`.
+
+        x is the values named in `vary`: an equation stands for its rate constant, and a species for
+        its initial amount. Other values stay at `rates` and `initial`. By default x is every rate.
 
         Species missing from `initial` start at zero, and by default all are observed. `options`
         go to `ODEModel`, and their doses may name a species.
         """
         if not hasattr(initial, "items"):
             raise TypeError(f"`initial` must map species to concentrations, but is {initial!r}.")
+        position = functools.partial(_position, self.species)
         y0: list[Any] = [0.0] * len(self.species)
         for name, value in initial.items():
-            y0[self._position(name, "initial")] = as_scalar(value, f"initial[{name!r}]")
+            y0[position(name, "initial")] = as_scalar(value, f"initial[{name!r}]")
         start = as_vector(y0, "initial")
         start = require(start >= 0, "`initial` must not be negative.", start)
-        observe = self.species if observe is None else observe
-        names = (observe,) if isinstance(observe, str) else tuple(observe)
-        if not 0 < len(set(names)) == len(names):
-            raise ValueError(f"`observe` must name distinct species, but is {observe!r}.")
-        columns = _Columns(tuple(self._position(name, "observe") for name in names))
+        names = _distinct(self.species if observe is None else observe, "observe")
+        columns = _Columns(tuple(position(name, "observe") for name in names))
+        field = self.field
+        if vary is not None:
+            choices = self.equations + self.species
+            varied = [_position(choices, name, "vary") for name in _distinct(vary, "vary")]
+            field = _WithRates(self.field, _Varied.of(self.rates, varied))
+            start = _Varied.of(start, [place - len(self.equations) for place in varied])
         events = [
-            eqx.tree_at(lambda dose: dose.state, event, self._position(state, "state"))
+            eqx.tree_at(lambda dose: dose.state, event, position(state, "state"))
             if isinstance(state := getattr(event, "state", None), str)
             else event
             for event in as_events(options.pop("events", ()))
         ]
         return ODEModel(
-            self.field, start, ts, observe=columns, observables=names, events=events, **options
+            field, start, ts, observe=columns, observables=names, events=events, **options
         )
 
-    def _position(self, name: Any, argument: str) -> int:
-        if name not in self.species:
-            folded = {species.casefold(): species for species in self.species}
-            nearest = difflib.get_close_matches(str(name).casefold(), folded, 5, 0)
-            raise ValueError(
-                f"`{argument}` names {name!r}, which is not in the network. The nearest species "
-                f"are {', '.join(folded[match] for match in nearest)}."
-            )
-        return self.species.index(name)
+
+def _distinct(names: Any, argument: str) -> tuple[str, ...]:
+    listed = as_strings(names, argument)
+    if not 0 < len(set(listed)) == len(listed):
+        raise ValueError(f"`{argument}` must be one or more distinct names, but is {names!r}.")
+    return listed
+
+
+def _position(names: tuple[str, ...], name: Any, argument: str) -> int:
+    if name not in names:
+        folded = {known.casefold(): known for known in names}
+        nearest = difflib.get_close_matches(str(name).casefold(), folded, 5, 0)
+        raise ValueError(
+            f"`{argument}` names {name!r}, which is not in the network. The nearest names "
+            f"are {', '.join(folded[match] for match in nearest)}."
+        )
+    return names.index(name)
+
+
+class _Varied(eqx.Module):
+    """A vector as a function of x. Entry i is entry `sources[i]` of x followed by `nominal`."""
+
+    nominal: Float[Array, " n"]
+    sources: tuple[int, ...] = eqx.field(static=True)
+    dim: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(nominal: Array, places: list[int]) -> "_Varied":
+        """x[j] replaces entry `places[j]`, if there is such an entry."""
+        dim = len(places)
+        sources = (places.index(i) if i in places else dim + i for i in range(len(nominal)))
+        return _Varied(nominal, tuple(sources), dim)
+
+    def __call__(self, x: Float[Array, " d"]) -> Float[Array, " n"]:
+        if x.shape != (self.dim,):
+            raise ValueError(f"`x` must be the {self.dim} values in `vary`, not shape {x.shape}.")
+        return jnp.append(x, self.nominal.astype(x.dtype))[np.array(self.sources)]
+
+
+class _WithRates(eqx.Module):
+    """A network's field, with rate constants that are a function of x."""
+
+    law: MassAction = eqx.field(static=True)
+    rates: _Varied
+
+    def __call__(self, t: Any, y: Float[Array, " n"], x: Array) -> Float[Array, " n"]:
+        return self.law(t, y, self.rates(x))
+
+    def jacobian(self, t: Any, y: Float[Array, " n"], x: Array) -> Float[Array, "n n"]:
+        return self.law.jacobian(t, y, self.rates(x))
 
 
 class _Columns(eqx.Module):
