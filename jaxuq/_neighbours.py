@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxuq._compiled import jit
+
 Sites = Float[Array, "n d"]
 Queries = Float[Array, "m d"]
 
@@ -18,7 +20,7 @@ _SITES_PER_CELL = 3
 _GRID_FROM = 20_000
 
 
-@partial(jax.jit, static_argnames="k")
+@partial(jit, static_argnames="k")
 def nearest(
     sites: Sites, queries: Queries, k: int = 1, alike: Bool[Array, " n"] | None = None
 ) -> Int[Array, "m k"]:
@@ -56,7 +58,10 @@ def _search_batches(sites: Any, queries: Any, alike: Any, k: int) -> np.ndarray:
 def _search_unsettled(
     sites: np.ndarray, queries: np.ndarray, alike: np.ndarray, k: int
 ) -> np.ndarray:
-    """Use a grid to settle the queries that have only alike sites around them."""
+    """Use a grid to settle the queries that have only alike sites around them.
+
+    Without it, a Hellinger distance between inversions takes 40% to 60% longer.
+    """
     from scipy.ndimage import maximum_filter
 
     dim = sites.shape[1]
@@ -77,20 +82,32 @@ def _search_unsettled(
 
 
 def _search(sites: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
+    order = _spatial_order(sites)
+    found = query(tree_of(sites.take(order, 0)), queries, k)[1]
+    return order.take(found, mode="clip").astype(np.int32)
+
+
+def tree_of(rows: np.ndarray) -> Any:
+    """SciPy's k-d tree, with the options that build it fastest."""
     from scipy.spatial import KDTree  # Slow to import.
 
-    # Rows that are close in space are made close in memory, which halves the time.
-    site_order, query_order = _spatial_order(sites), _spatial_order(queries)
-    tree = KDTree(sites.take(site_order, 0), 16, compact_nodes=False, balanced_tree=False)
-    workers = -1 if len(queries) > 4096 else 1
-    _, found = tree.query(queries.take(query_order, 0), k, workers=workers)
-    result = np.empty((len(queries), k), np.int32)
-    result[query_order] = site_order.take(found.reshape(-1, k), mode="clip")
-    return result
+    return KDTree(rows, 16, compact_nodes=False, balanced_tree=False)
+
+
+def query(tree: Any, rows: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """The distances to the `k` nearest points of the tree, or to all, and their positions."""
+    k = min(k, tree.n)
+    if len(rows) <= 4096:
+        found = tree.query(rows, k, workers=-1 if len(rows) * k > 2**15 else 1)
+        return found[0].reshape(-1, k), found[1].reshape(-1, k)
+    order, back = _spatial_order(rows), np.empty(len(rows), np.intp)
+    back[order] = np.arange(len(rows))
+    distances, near = tree.query(rows.take(order, 0), k, workers=-1)
+    return distances.reshape(-1, k).take(back, 0), near.reshape(-1, k).take(back, 0)
 
 
 def _spatial_order(rows: np.ndarray) -> np.ndarray:
-    """An order that runs through a coarse grid on the first three coordinates."""
+    """An order that keeps rows close in memory if they are close in space, to halve a search."""
     columns = rows.T[:3]
     side = max(1, int((len(rows) / 8) ** (1 / len(columns))))
     probes = columns[:, :: max(1, len(rows) // 1024)]

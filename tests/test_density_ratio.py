@@ -24,8 +24,8 @@ def test_weights_are_those_of_scipys_kde(outputs):
     mixing = rng.normal(size=(outputs, outputs))
     u, weights = rng.normal(size=(2000, outputs)) @ mixing, rng.random(2000)
     samples = rng.normal(0.1, 0.7, (2000, outputs)) @ mixing
-    ratios = stats.gaussian_kde(samples.T)(u.T) / stats.gaussian_kde(u.T, weights=weights)(u.T)
-    result = uq.density_ratio(uq.Ensemble(u, u, weights), samples)
+    ratios = stats.gaussian_kde(samples.T, 0.4)(u.T) / stats.gaussian_kde(u.T, 0.4, weights)(u.T)
+    result = uq.density_ratio(uq.Ensemble(u, u, weights), samples, bandwidth=0.4)
     assert result.expected_ratio == pytest.approx(np.average(ratios, weights=weights), rel=1e-9)
     np.testing.assert_allclose(result.weights, weights * ratios / (weights @ ratios), rtol=1e-9)
 
@@ -64,10 +64,21 @@ def test_the_gradient_under_jit(ensemble):
     assert slope(1.0) == pytest.approx(GAIN[1], rel=0.05)
 
 
+def test_the_gradient_with_respect_to_samples(ensemble):
+    few = uq.Ensemble(ensemble.x[:1024], ensemble.u[:1024])
+    samples = stats.norm(0, 0.5).ppf((np.arange(100) + 0.5) / 100)
+    slope = jax.grad(lambda loc: uq.density_ratio(few, samples + loc).mean()[1])
+    assert jax.jit(slope)(1.0) == pytest.approx(GAIN[1], rel=0.05)
+
+
 def test_unreachable_data_and_degenerate_outputs_are_errors(ensemble):
     with pytest.raises(ValueError, match=r"E\[r\] is 0\.[0-6]"):
         uq.density_ratio(ensemble, uq.Normal(0, 15))
-    assert uq.density_ratio(ensemble, uq.Normal(0, 15), tolerance=1).expected_ratio < 0.7
+    accepted = uq.density_ratio(ensemble, uq.Normal(0, 15), tolerance=1)
+    assert accepted.expected_ratio < 0.7 and "E[r] is 0." in accepted.doubts[0]
+    assert uq.density_ratio(ensemble, OBSERVED).doubts == ()
+    with pytest.raises(ValueError, match=r"E\[r\] is 0\.5,"):
+        uq.density_ratio(ensemble, np.r_[np.linspace(0, 1, 50), np.linspace(50, 51, 50)])
     with pytest.raises(ValueError, match="no density"):
         uq.density_ratio(uq.Ensemble(ensemble.x, ensemble.u * np.array([1, 3])), PRIOR)
     with pytest.raises(ValueError, match="`bandwidth`"):

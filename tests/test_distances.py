@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 import jaxuq as uq
+from jaxuq.inversion.cells import CellDensity
 
 POINTS = 2**14
 PRIOR = uq.Box([-1, 0], [1, 5])
@@ -59,6 +60,21 @@ def test_the_standard_error_matches_the_scatter(key):
         keys = jax.random.split(key, 300)
         values, errors = np.array([distance(a, b, n=POINTS, key=k, error=True) for k in keys]).T
         assert errors.mean() == pytest.approx(values.std(), rel=0.25)
+
+
+@pytest.mark.parametrize("share", [0.2, 0.002])
+def test_jit_gives_the_eager_distance_or_an_error(ensemble, share, key):
+    # Weight on scattered nodes leaves few of the points on the result.
+    chosen = np.random.default_rng(0).random(4096) < share
+    scattered = CellDensity(ensemble, jnp.asarray(chosen / chosen.sum()))
+    eager = uq.hellinger(scattered, PRIOR, n=POINTS, key=key)
+    assert eager**2 == pytest.approx(1 - chosen.mean() ** 0.5, abs=0.02)
+    jitted = jax.jit(lambda result: uq.hellinger(result, PRIOR, n=POINTS, key=key))
+    if share > 0.1:
+        assert jitted(scattered) == pytest.approx(float(eager), rel=1e-12)
+    else:
+        with pytest.raises(Exception, match="Too few evaluation points"):
+            jitted(scattered).block_until_ready()
 
 
 def test_points_and_densities_can_be_reused(ensemble, key):

@@ -6,6 +6,7 @@ from scipy import stats
 
 import jaxuq as uq
 from jaxuq import _weighted
+from jaxuq.inversion.cells import CellDensity
 
 PRIOR = uq.Product(a=uq.Box(0, 2), b=uq.LogBox(1, 100))
 BETA = stats.beta(3, 1, scale=2)
@@ -63,7 +64,7 @@ def test_pdf_and_draws_follow_the_density(tilted, key):
 
 
 def test_the_proposal_reports_its_own_density(tilted, key):
-    proposal, _ = tilted._proposal()
+    proposal, _ = tilted.proposal()
     x, importance = proposal.spread(key, 4096)
     assert importance.mean() == pytest.approx(1, abs=0.02)
     assert jnp.mean(importance * x[:, 0]) == pytest.approx(1, abs=0.02)
@@ -102,6 +103,17 @@ def test_a_large_offset_costs_no_digits_in_float32(float32):
     rows = (1e4 + np.random.default_rng(0).random((100_000, 1))).astype("f4")
     weights = jnp.full(len(rows), 1e-5)
     assert _weighted.std(weights, rows)[0] == pytest.approx(rows.astype(float).std(), rel=1e-3)
+
+
+def test_float32_draws_and_histograms_follow_the_weights(float32, key):
+    x = np.arange(5000.0)
+    weights = np.where(x % 2, 0, 1 + x // 1000) / 7500
+    result = CellDensity(uq.Ensemble(x, x), jnp.asarray(weights, "f4"))
+    edges, expected = np.arange(6) * 1000, np.arange(1, 6) / 15
+    np.testing.assert_allclose(result.marginal(0, edges).density * 1000, expected, rtol=1e-5)
+    draws = np.asarray(result.resample(key, 30_000))
+    assert not (draws % 2).any()
+    assert stats.chisquare(np.histogram(draws, edges)[0], 30_000 * expected).pvalue > 0.01
 
 
 @pytest.mark.parametrize(

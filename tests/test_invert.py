@@ -60,7 +60,7 @@ def test_grid_and_voronoi_bins_are_algorithm_1(coarse):
         assert result.lost_mass == pytest.approx(1 - masses.sum()) and result.lost_mass > 0.02
 
 
-def test_default_bins_recover_the_observed_measure(ensemble):
+def test_the_default_recovers_the_observed_measure(ensemble):
     cases = [(BOX, [0.4, 0.6], np.array([0.4, 0.8]) / 12**0.5)]
     cases += [(uq.Normal([0.5, 1], [0.1, 0.2]), [0.5, 1], np.array([0.1, 0.2]))]
     for observed, mean, std in cases:
@@ -71,7 +71,7 @@ def test_default_bins_recover_the_observed_measure(ensemble):
     assert uq.invert(ensemble, BOX).probability(BOX) == pytest.approx(1)
 
 
-def test_default_bins_lose_nothing_that_is_reachable(ensemble):
+def test_the_default_loses_nothing_that_is_reachable(ensemble):
     # Outputs crowd one corner, so a regular grid has empty bins that the model can reach.
     crowded = uq.Ensemble(ensemble.x, (ensemble.x / PRIOR.upper) ** 8, prior=PRIOR)
     observed = uq.Box([0.01, 0.01], 0.8)
@@ -88,6 +88,130 @@ def test_one_output_with_two_narrow_modes(ensemble):
     result = uq.invert(uq.Ensemble(ensemble.x, total), samples.tolist())
     assert result.weights @ (np.abs(total - 0.8) < 0.08) == pytest.approx(0.75, abs=0.01)
     assert result.weights @ (np.abs(total - 2) < 0.2) == pytest.approx(0.25, abs=0.01)
+
+
+def nodes(n, dim, seed=0):
+    return stats.qmc.Sobol(dim, seed=seed).random(n)
+
+
+def spreads(result):
+    x, weights = np.asarray(result.ensemble.x), np.asarray(result.weights)
+    return np.sqrt(np.cov(x.T, aweights=weights, ddof=0).diagonal())
+
+
+def oscillation(x):
+    amplitude, damping, frequency, drift = (x * [2, 0.7, 1.5, 1] + [1, 0.1, 1, 0]).T[..., None]
+    ts = np.linspace(0.1, 6, 60)
+    curves = amplitude * np.exp(-damping * ts) * np.cos(frequency * ts)
+    return curves + drift * (1 - np.exp(-ts / 2))
+
+
+def principal_components(x):
+    curves = oscillation(nodes(1024, 4))
+    return oscillation(x) @ np.linalg.svd(curves - curves.mean(0), False)[2][:4].T
+
+
+@pytest.mark.parametrize("method", [uq.invert, uq.density_ratio])
+@pytest.mark.parametrize(
+    ("model", "dim", "tolerance"),
+    [
+        (identity, 4, 0.05),
+        (principal_components, 4, 0.15),
+        (lambda x: oscillation(x)[:, [0, 17, 27, 40]], 4, 0.15),
+        (lambda x: np.c_[x[:, 0], x[:, 1] + 40 * (x[:, 0] - 0.5) ** 2], 2, 0.05),
+        (lambda x: np.exp(20 * x), 2, 0.05),
+    ],
+)
+def test_samples_give_their_own_spreads(method, model, dim, tolerance):
+    x = nodes(2**15, dim)
+    truth = np.random.default_rng(0).beta([8, 4, 10, 6], [8, 10, 6, 4], (200, 4))[:, :dim]
+    result = method(uq.Ensemble(x, model(x)), model(truth))
+    np.testing.assert_allclose(spreads(result), truth.std(0), rtol=tolerance)
+    assert result.doubts == ()
+
+
+@pytest.mark.parametrize("method", [uq.invert, uq.density_ratio])
+@pytest.mark.parametrize("prior", [(uq.LogBox, 1e-3, 1e3), (uq.Box, 0, 100)])
+def test_skewed_samples_keep_their_tails(method, prior, float32, key):
+    prior = prior[0](*prior[1:])
+    x = prior.nodes(key, 20_000)
+    for seed in range(3):
+        samples = np.random.default_rng(seed).lognormal(0, 1.2, 100)
+        result = method(uq.Ensemble(x, x, prior=prior), samples)
+        expected = np.quantile(samples, [0.05, 0.5, 0.95], method="hazen")
+        np.testing.assert_allclose(result.quantile([0.05, 0.5, 0.95])[:, 0], expected, rtol=0.2)
+        assert result.weights.dtype == jnp.float32
+        assert np.asarray(result.weights) @ (np.asarray(x)[:, 0] < samples.min()) < 0.01
+
+
+@pytest.mark.parametrize("observed", ["samples", uq.Normal(0.5, 0.1)])
+@pytest.mark.parametrize("layout", ["weighted", "failed", "grid"])
+def test_contours_keep_the_prior(observed, layout):
+    x, weights = nodes(2**14, 2), None
+    if layout == "weighted":
+        x[:, 1], weights = x[:, 1] ** 2, x[:, 1].copy()
+    elif layout == "grid":
+        x = (np.indices((128, 128)).reshape(2, -1).T + 0.5) / 128
+    failed = (np.random.default_rng(0).random(len(x)) < 0.04) & (layout == "failed")
+    if observed == "samples":
+        observed = stats.norm(0.5, 0.1).ppf((np.arange(200) + 0.5) / 200)
+    result = uq.invert(uq.Ensemble(x, np.where(failed, np.nan, x[:, 0]), weights), observed)
+    assert not np.asarray(result.weights)[failed].any()
+    np.testing.assert_allclose(result.mean(), 0.5, atol=0.01)
+    np.testing.assert_allclose(spreads(result), [0.1, 12**-0.5], rtol=0.03)
+
+
+def test_a_measure_nearly_as_wide_as_the_prior_keeps_its_spread():
+    x = stats.norm.ppf(nodes(4096, 4))
+    result = uq.invert(uq.Ensemble(x, x), uq.Normal([0] * 4, 0.9))
+    np.testing.assert_allclose(spreads(result), 0.9, rtol=0.03)
+
+
+@pytest.mark.parametrize("method", [uq.invert, uq.density_ratio])
+def test_matched_samples_agree_with_pdf_sample_jit_and_files(method, key, tmp_path):
+    ensemble = uq.push_forward(identity, PRIOR, N, key=key)
+    samples = np.random.default_rng(0).normal([0.5, 1], [0.1, 0.2], (200, 2))
+    result = method(ensemble, samples)
+    np.testing.assert_allclose(result.sample(key, 4000).std(0), result.std(), rtol=0.04)
+    ratios = result.pdf(ensemble.x) / PRIOR.pdf(ensemble.x)
+    np.testing.assert_allclose(ratios / N, result.weights, rtol=0.02)
+    np.testing.assert_allclose(jax.jit(method)(ensemble, samples).weights, result.weights)
+    uq.save(tmp_path / "result.npz", result)
+    loaded = uq.load(tmp_path / "result.npz", model=identity)
+    np.testing.assert_allclose(loaded.pdf(ensemble.x), result.pdf(ensemble.x))
+
+
+def test_sparse_nodes_are_a_doubt():
+    x = nodes(2048, 4)
+    result = uq.invert(uq.Ensemble(x, x), np.random.default_rng(0).normal(0.5, 0.1, (200, 4)))
+    assert any("widens the spreads" in doubt for doubt in result.doubts)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3])
+@pytest.mark.parametrize("n", [300, 10_000])
+def test_lost_mass_is_right_or_refused(n, dim):
+    x = np.random.default_rng(n).random((n, dim))
+    ensemble = uq.Ensemble(x, x)
+    for lower, upper, lost in ((0.8, 1.2, 0.5), (0.8, 1.05, 0.2), (0.7, 1, 0), (0, 1, 0)):
+        box = uq.Box([lower, 0.3, 0.3][:dim], [upper, 0.6, 0.6][:dim])
+        try:
+            result = uq.invert(ensemble, box, max_lost=0.9)
+        except ValueError as error:
+            assert "too few" in str(error) and n == 300 and lost == 0.2
+        else:
+            assert result.lost_mass == pytest.approx(lost, rel=0.25)
+            assert any("No output reaches" in doubt for doubt in result.doubts) == (lost > 0)
+
+
+@pytest.mark.slow
+def test_float32_sums_do_not_drift(float32, key):
+    x = uq.Box(0, 1).nodes(key, 10**7)
+    result = uq.invert(uq.Ensemble(x, x), uq.Box(0.05, 0.95), bins=1)
+    assert result.lost_mass == 0
+    np.testing.assert_allclose(result.marginal(0, [0, 0.5, 1]).density, 1, rtol=1e-4)
+    assert result.probability(lambda x: x[0] < 0.5) == pytest.approx(0.5, abs=1e-4)
+    counts = np.histogram(result.resample(key, 10**6), 9, (0.05, 0.95))[0]
+    assert stats.chisquare(counts).pvalue > 0.01
 
 
 def test_many_collinear_outputs(key):

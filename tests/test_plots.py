@@ -11,7 +11,7 @@ from saved_cases import CURRENT
 from scipy.stats import norm, qmc
 
 import jaxuq as uq
-from jaxuq.inversion.cells import Cells
+from jaxuq.inversion.cells import CellDensity
 from jaxuq.metrics.stopping import Convergence
 from jaxuq.moments.path import LamPath
 
@@ -42,7 +42,7 @@ def known():
     parts = uq.Box(0, 1), uq.LogBox(1, 100), uq.Box(0, 100)
     prior = uq.Product(**dict(zip(NAMES, parts, strict=True)))
     weights = x[:, 0] * norm.pdf(x[:, 2], 50)
-    return Cells(uq.Ensemble(x, x[:, :2], prior=prior), jnp.asarray(weights / weights.sum()))
+    return CellDensity(uq.Ensemble(x, x[:, :2], prior=prior), jnp.asarray(weights / weights.sum()))
 
 
 def test_marginals_are_the_densities(known):
@@ -116,7 +116,7 @@ def test_predictions_without_times(known):
 def test_unnamed_outputs_get_times_only_from_a_table(observe, curves):
     model = uq.ODEModel(lambda t, y, x: -y, lambda x: x, [1.0, 2.0, 3.0], observe=observe)
     ensemble = uq.Ensemble(np.eye(2), np.arange(12).reshape(2, 6), model=model)
-    ax = uq.plot.predictions(Cells(ensemble, ensemble.weights), ax=axes())
+    ax = uq.plot.predictions(CellDensity(ensemble, ensemble.weights), ax=axes())
     assert len(lines(ax, "fit")) == curves
     assert ax.get_xlabel() == ("time" if curves == 2 else "readout")
 
@@ -134,7 +134,7 @@ def corners(mesh):
 
 
 def test_voronoi_cells_follow_the_prior_s_scale(quadrants):
-    ax = uq.plot.voronoi(Cells(quadrants, jnp.array([0.5, 0.4, 0.1, 0])), ax=axes())
+    ax = uq.plot.voronoi(CellDensity(quadrants, jnp.array([0.5, 0.4, 0.1, 0])), ax=axes())
     shading, failed, outlines, _ = ax.collections
     np.testing.assert_allclose(corners(shading), [1.5, 1.2, 0.3, 0])
     assert corners(failed).tolist() == [-1, -1, -1, 0]

@@ -2,7 +2,7 @@
 
 Both start from an ensemble of random nodes with two outputs. The peers are the NumPy and SciPy
 versions in `benchmarks/set_based.py`. The error is the largest relative difference from the peer's
-weights, or for the default bins the error of the outputs' mean.
+weights, or without `bins` the error of the outputs' mean.
 """
 
 from collections.abc import Iterator
@@ -45,6 +45,13 @@ def _invert(n: int) -> Iterator[Row]:
         "jaxuq",
         partial(uq.invert, ensemble, box),
         error=lambda result: np.abs(result.mean() - 0.5).max(),
+    )
+    samples = jax.device_put(np.random.default_rng(1).normal(0.5, 0.1, (200, 2)))
+    yield measure(
+        f"`invert`, N = {n:,}, 200 samples",
+        "jaxuq",
+        partial(uq.invert, ensemble, samples),
+        error=lambda result: np.abs(result.mean() - samples.mean(0)).max(),
     )
 
 

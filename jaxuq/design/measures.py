@@ -3,11 +3,11 @@
 from functools import partial
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxuq._checks import as_floats, as_vector, require
+from jaxuq._compiled import jit
 from jaxuq._jax import divide
 from jaxuq.design.basis import directions, sine_and_volume
 
@@ -85,12 +85,12 @@ def _reciprocals(J: Float[Array, "*batch q d"], unit_rows: bool) -> Float[Array,
     return jnp.stack([sine, volume * lengths.prod(0)]).reshape(2, *J.shape[:-2])
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(jit, static_argnums=(1, 2))
 def _local(J: Array, which: int, unit_rows: bool) -> Array:
     return _reciprocal(_reciprocals(J, unit_rows)[which])
 
 
-@partial(jax.jit, static_argnums=(2, 3))
+@partial(jit, static_argnums=(2, 3))
 def averages(
     J: Float[Array, "*batch n q d"], weights: Float[Array, " n"], unit_rows: bool, harmonic: bool
 ) -> Float[Array, "2 *batch"]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxuq._compiled import jit
 from jaxuq._jax import matmul
 from jaxuq.design.basis import directions, total
 from jaxuq.ensemble.chunks import cores
@@ -88,7 +89,7 @@ def _tiles(starts: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return groups[chosen, None] + np.arange(_PREFIXES), ends[blocks] - _CANDIDATES
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8, 9))
+@functools.partial(jit, static_argnums=(5, 6, 7, 8, 9))
 def _score_tiles(
     J: Float[Array, "n count d"],
     weights: Float[Array, " n"],

@@ -2,12 +2,12 @@
 
 import weakref
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxuq._checks import is_traced
+from jaxuq._compiled import filter_jit, jit
 from jaxuq._jax import divide
 from jaxuq._neighbours import nearest
 from jaxuq.ensemble.ensemble import Ensemble
@@ -39,9 +39,9 @@ class OnCells(Distribution):
     def _cell_ratio(self, x: Rows, inside: Array | bool = True) -> Float[Array, " n"]:
         return jnp.where(inside, _cell_ratio(self._root, *self._nodes(), x), 0)
 
-    def _relative_log_prob(self, x: Rows) -> Float[Array, " n"]:
+    def unnormalised_log_prob(self, x: Rows) -> Float[Array, " n"]:
         if isinstance(prior := self.prior, Distribution):
-            return add_log(prior._relative_log_prob(x), self._cell_ratio(x))
+            return add_log(prior.unnormalised_log_prob(x), self._cell_ratio(x))
         return _cell_log_prob(prior, *self._nodes(), x)
 
     def _nodes(self) -> tuple[Rows, Array, Array]:
@@ -57,14 +57,14 @@ class OnCells(Distribution):
         if id(self) in _TOTALS:
             return _TOTALS[id(self)]
         batch = max(2**16, 1 << (len(self.weights).bit_length() - 1))
-        total = integrate(self._proposal()[0], self._from_root(self._cell_ratio), batch)
+        total = integrate(self.proposal()[0], self._from_root(self._cell_ratio), batch)
         if not is_traced(total):
             _TOTALS[id(self)] = total
             weakref.finalize(self, _TOTALS.pop, id(self), None)
         return total
 
 
-class Cells(OnCells):
+class CellDensity(OnCells):
     """Any result's weights, extended from its nodes to their cells."""
 
     ensemble: Ensemble
@@ -76,7 +76,7 @@ def prior_of(ensemble: Ensemble) -> Prior:
     return Box(*_bounding_box(ensemble.x)) if ensemble.prior is None else ensemble.prior
 
 
-@jax.jit
+@jit
 def _bounding_box(x: Rows) -> tuple[Array, Array]:
     lower = x.min(0, where=jnp.isfinite(x), initial=jnp.inf)
     upper = x.max(0, where=jnp.isfinite(x), initial=-jnp.inf)
@@ -91,7 +91,7 @@ def sites_of(prior: Prior, x: Rows) -> tuple[Rows, Int[Array, " n"]]:
     return prior.to_unit(jnp.where(finite[:, None], x, x[finite.argmax()])), owners
 
 
-@eqx.filter_jit
+@filter_jit
 def _cell_ratio(
     prior: Prior, nodes: Rows, weights: Array, volumes: Array, x: Rows
 ) -> Float[Array, " n"]:
@@ -103,6 +103,6 @@ def _cell_ratio(
     return ratios[nearest(sites, unit, alike=ratios == 0)[:, 0]]
 
 
-@eqx.filter_jit
+@filter_jit
 def _cell_log_prob(prior: Prior, nodes: Rows, weights: Array, volumes: Array, x: Rows) -> Array:
-    return add_log(prior._log_prob(x), _cell_ratio(prior, nodes, weights, volumes, x))
+    return add_log(prior.log_prob_of_rows(x), _cell_ratio(prior, nodes, weights, volumes, x))

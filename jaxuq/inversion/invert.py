@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, as_points, as_scalar, is_traced, require, require_fits
+from jaxuq._compiled import filter_jit, jit
 from jaxuq._jax import divide
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.inversion.bins import on_grid, on_voronoi
 from jaxuq.inversion.cells import OnCells
-from jaxuq.inversion.default_bins import on_default_bins
+from jaxuq.inversion.matching import MAX_LOST, Match, doubts_about, match, require_enough_nodes
 from jaxuq.inversion.observed import Observed, as_observed, is_box
 from jaxuq.inversion.volumes import with_volumes
 from jaxuq.priors.base import Prior, Rows
@@ -26,17 +27,23 @@ class Inversion(OnCells):
     """The result of `invert`.
 
     `lost_mass` is the observed probability that no output reached. The weights are scaled to sum
-    to 1 without it. `ensemble.weights` holds the cells' volumes.
+    to 1 without it. `ensemble.weights` holds the cells' volumes. If samples were matched to the
+    nearest outputs, `gap` is their median distance, in observed standard deviations.
     """
 
     ensemble: Ensemble
     weights: Float[Array, " n"]
     lost_mass: Float[Array, ""]
     exact_volumes: bool = eqx.field(static=True)
+    gap: Float[Array, ""] | None = None
 
     @property
     def _exact_volumes(self) -> bool:
         return self.exact_volumes
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        return (*doubts_about(self.lost_mass, self.gap), *super().doubts)
 
     def _headline(self) -> str:
         return f"Set-based inversion, {float(self.lost_mass):.1%} of the observed mass lost"
@@ -61,12 +68,12 @@ def invert(
         ensemble: The nodes and their outputs.
         observed: A Box or any other prior on the outputs, or an array of observed outputs.
         bins: Bins a side of a regular grid over the observed box: one number, or one for each
-            output. By default the bins adapt to the nodes and the data.
+            output. By default each observation's probability goes to the nodes nearest to it.
         centres: Voronoi bins instead: rows of outputs, or how many to draw from `observed`.
         volumes: `"weights"` takes the nodes' weights. A number estimates the volumes from that
             many extra points. `"exact"` computes them, for one or two inputs.
-        max_lost: The most `lost_mass` that is not an error. By default it is 0.05 under the
-            default bins, and with bins of your own anything short of a total loss.
+        max_lost: The most `lost_mass` that is not an error. By default it is 0.05, or with
+            `bins` or `centres` anything short of a total loss.
         key: Scrambles the Sobol points that measure bins and volumes. The default is fixed.
     """
     observed = as_observed(ensemble, observed)
@@ -74,7 +81,7 @@ def invert(
         raise ValueError("Give `bins` for a regular grid or `centres` for Voronoi bins, not both.")
     if not (isinstance(volumes, str) and volumes == "weights"):
         ensemble = with_volumes(ensemble, volumes, _key(key, 0))
-    u, sizes, moved = ensemble.filled, ensemble.weights, None
+    u, sizes, found = ensemble.filled, ensemble.weights, None
     if bins is not None:
         sides = _as_sides(bins, u.shape[1])
         if isinstance(observed, Prior) and is_box(observed):
@@ -85,14 +92,14 @@ def invert(
         centres = _as_centres(centres, observed, u.shape[1], _key(key, 1))
         masses = on_voronoi(u, sizes, _sampled(observed, key, 64 * len(centres)), centres)
     else:
-        draws = min(max(2**12, 1 << len(u).bit_length()), 2**17)
-        sampled = Observed.of(observed, _key(key, 2), draws)
-        masses, moved = on_default_bins(u, sizes, sampled, ensemble.x.shape[1])
+        found = _match(ensemble.x, u, sizes, observed, key)
+        masses, max_lost = found.masses, MAX_LOST if max_lost is None else max_lost
     weights, lost = _normalise(masses)
-    weights = _checked(weights, lost, moved, max_lost)
+    weights = _checked(weights, lost, found, max_lost)
     exact = isinstance(volumes, str) and volumes == "exact" and not is_traced(ensemble.ok)
-    exact = exact and bool(ensemble.ok.all())
-    return Inversion(ensemble, weights, lost, exact)  # pyright: ignore[reportCallIssue]
+    exact = exact and bool(np.asarray(ensemble.ok).all())
+    gap = None if found is None or isinstance(observed, Prior) else found.gap
+    return Inversion(ensemble, weights, lost, exact, gap)  # pyright: ignore[reportCallIssue]
 
 
 def _key(key: Any, use: int) -> PRNGKeyArray:
@@ -101,6 +108,24 @@ def _key(key: Any, use: int) -> PRNGKeyArray:
 
 def _sampled(observed: Prior | Rows, key: Any, wanted: int) -> Observed:
     return Observed.of(observed, _key(key, 2), min(max(2**16, 1 << wanted.bit_length()), 2**22))
+
+
+def _match(x: Rows, u: Rows, volumes: Array, observed: Prior | Rows, key: Any) -> Match:
+    if not isinstance(observed, Prior):
+        return match(x, u, volumes, observed, None)
+    draws = observed.nodes(_key(key, 2), min(max(2**11, 1 << len(u).bit_length() >> 1), 2**16))
+    u, draws, log_density = _evaluate(observed, u, draws)
+    return match(x, u, volumes, draws, log_density, is_box(observed))
+
+
+@filter_jit
+def _evaluate(observed: Prior, u: Rows, draws: Rows) -> tuple[Rows, Rows, Array]:
+    """The outputs, the draws and the log-density at the outputs. A box becomes the unit cube."""
+    log_density = observed.log_prob_of_rows(u)
+    if not is_box(observed):
+        return u, draws, log_density
+    unit = jnp.nan_to_num(observed.to_unit(u), nan=-1e9, posinf=1e9, neginf=-1e9)
+    return unit, observed.to_unit(draws), jnp.where(jnp.isfinite(log_density), 0, log_density)
 
 
 def _as_sides(bins: Any, outputs: int) -> tuple[int, ...]:
@@ -124,30 +149,27 @@ def _as_centres(centres: Any, observed: Prior | Rows, outputs: int, key: PRNGKey
         return observed.nodes(key, count)
     if count > len(observed):
         raise ValueError(f"`centres` is {count}, but there are {len(observed)} observed samples.")
-    return jax.random.choice(key, observed, (count,), replace=False)
+    return filter_jit(jax.random.choice)(key, observed, (count,), replace=False)
 
 
-@jax.jit
+@jit
 def _normalise(masses: Float[Array, " n"]) -> tuple[Float[Array, " n"], Float[Array, ""]]:
     total = masses.sum()
-    lost = jnp.where(1 - total > 64 * jnp.finfo(total.dtype).eps, 1 - total, 0)
+    lost = jnp.where(1 - total > 512 * jnp.finfo(total.dtype).eps, 1 - total, 0)
     return divide(masses, total), lost
 
 
-def _checked(weights: Array, lost: Array, moved: Array | None, max_lost: Any) -> Array:
+def _checked(weights: Array, lost: Array, found: Match | None, max_lost: Any) -> Array:
     loss = lost if is_traced(lost) else np.asarray(lost)
-    if moved is not None:
-        max_lost = 0.05 if max_lost is None else max_lost
-        weights = require(
-            moved <= 0.5,
-            "Too few outputs fall where `observed` has probability: most of it lies between them. "
-            "Use more nodes, or a narrower prior.",
-            weights,
-        )
+    if max_lost is not None:
+        max_lost = as_scalar(max_lost, "max_lost")
+        max_lost = max_lost if is_traced(max_lost) else np.asarray(max_lost)
+    if found is not None:
+        weights = require_enough_nodes(weights, found, loss, max_lost)
     if max_lost is not None:
         share = "too much" if is_traced(loss) else f"{loss:.0%}"
         weights = require(
-            loss <= as_scalar(max_lost, "max_lost"),
+            loss <= max_lost,
             f"The model cannot explain the data: {share} of `observed` lies where no output falls. "
             "Widen the prior, or check the model and the units. With more outputs than inputs, "
             "noise alone does this: use fewer outputs. To invert just the part that is reached, "

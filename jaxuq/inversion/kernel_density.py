@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
@@ -12,10 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq import _weighted
 from jaxuq._checks import as_scalar, require
+from jaxuq._compiled import filter_jit
 from jaxuq._jax import divide, matmul, safe_sqrt
 from jaxuq.inversion.kernel_sum import kernel_sum
 from jaxuq.priors.base import Prior, Rows, default_names, inside_cube
-from jaxuq.results.distribution import add_log
+from jaxuq.results.distribution import add_log, draw_rows
 
 
 class KernelDensity(Prior):
@@ -63,15 +63,15 @@ class KernelDensity(Prior):
         centres, queries, log_peak = _whiten(self, x)
         return add_log(log_peak, kernel_sum(centres, self.weights, queries))
 
-    @eqx.filter_jit
+    @filter_jit
     def _sample(self, key: PRNGKeyArray, n: int) -> Rows:
         centre_key, noise_key = jax.random.split(key)
-        centres = jax.random.choice(centre_key, self.centres, (n,), p=self.weights)
+        centres = draw_rows(centre_key, self.centres, self.weights, n)
         noise = jax.random.normal(noise_key, centres.shape, centres.dtype)
         return centres + matmul(noise, self.factor.T)
 
 
-@eqx.filter_jit
+@filter_jit
 def _fit(rows: Rows, weights: Array, bandwidth: Array | None, keep_spread: bool) -> list[Array]:
     mean, size, dim = _weighted.mean(weights, rows), _weighted.ess(weights), rows.shape[1]
     offsets = jnp.where(weights[:, None] > 0, rows - mean, 0)
@@ -86,7 +86,7 @@ def _fit(rows: Rows, weights: Array, bandwidth: Array | None, keep_spread: bool)
     return [mean + shrink * offsets, weights, factor, mean, unit * std, regular]
 
 
-@eqx.filter_jit
+@filter_jit
 def _whiten(density: KernelDensity, x: Rows) -> tuple[Rows, Rows, Float[Array, ""]]:
     centres, queries = (
         solve_triangular(density.factor, (rows - density.mean).T, lower=True).T

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxuq._checks import is_traced
+from jaxuq._compiled import jit
 from jaxuq._jax import einsum, matmul
 from jaxuq.priors.base import Rows
 
@@ -34,7 +35,7 @@ def kernel_sum(centres: Rows, weights: Values, queries: Rows) -> Values:
     if (counted := np.asarray(weights) > 0).mean() < 0.5:
         # Padding to a power of two keeps the shapes, and so the compilations, few.
         kept = np.argsort(~counted, kind="stable")[: 1 << int(counted.sum()).bit_length()]
-        centres, weights = centres[kept], weights[kept]
+        centres, weights = (jax.device_put(np.asarray(part)[kept]) for part in (centres, weights))
     lower, upper = map(np.asarray, _extent(centres, queries))
     sides = tuple(16 * math.ceil(span / _SPACING / 16) for span in (upper - lower).tolist())
     cells, rows = math.prod(sides), len(centres) + len(queries)
@@ -47,7 +48,7 @@ def kernel_sum(centres: Rows, weights: Values, queries: Rows) -> Values:
         block = max(1, _PAIRS_PER_CALL // len(centres))
         return _in_blocks(partial(_directly, centres, weights), queries, block)
     block = max(256, 2**19 // max(*sides, math.prod(sides[:-1])))
-    grid = jnp.zeros(sides, centres.dtype)
+    grid = np.zeros(sides, centres.dtype)
     for start in range(0, len(centres), block):
         part = (_block(array, start, block) for array in (centres, weights))
         grid = _spread(grid, lower, *part).block_until_ready()
@@ -64,10 +65,10 @@ def _in_blocks(function: Callable[[np.ndarray], Values], queries: Rows, size: in
     """One call at a time, so that Ctrl-C is heard."""
     starts = range(0, len(queries), size)
     parts = [np.asarray(function(_block(queries, start, size))) for start in starts]
-    return jnp.asarray(np.concatenate(parts)[: len(queries)])
+    return jax.device_put(np.concatenate(parts)[: len(queries)])
 
 
-@jax.jit
+@jit
 def _extent(centres: Rows, queries: Rows) -> tuple[Array, Array]:
     """The grid's corners. It ends where a kernel has fallen below 1e-300, wherever queries lie."""
     lower, upper = centres.min(0), centres.max(0)
@@ -81,7 +82,7 @@ def _extent(centres: Rows, queries: Rows) -> tuple[Array, Array]:
     ) + _MARGIN
 
 
-@jax.jit
+@jit
 def _directly(centres: Rows, weights: Values, queries: Rows) -> Values:
     columns = centres.T
 
@@ -107,13 +108,13 @@ def _factors(rows: Rows, lower: Array, sides: tuple[int, ...]) -> tuple[Rows, Ro
     return product, last
 
 
-@jax.jit
+@jit
 def _spread(grid: Array, lower: Array, centres: Rows, weights: Values) -> Array:
     first, last = _factors(centres, lower, grid.shape)
     return grid + einsum("na,nb->ab", first, last * weights[:, None]).reshape(grid.shape)
 
 
-@jax.jit
+@jit
 def _gather(grid: Array, lower: Array, queries: Rows) -> Values:
     first, last = _factors(queries, lower, grid.shape)
     return jnp.sum(matmul(first, grid.reshape(-1, grid.shape[-1])) * last, 1)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq._checks import as_rows, require
+from jaxuq._compiled import jit
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.priors.base import Prior, Rows
 from jaxuq.priors.box import Box, LogBox
@@ -33,11 +34,16 @@ def as_observed(ensemble: Any, observed: Any) -> Prior | Rows:
             f"output, but has shape {np.shape(observed)}."
         )
     return require(
-        jnp.any(samples != samples[0]),
+        _varies(samples),
         "`observed` needs at least two different samples. Describe one measurement by a Box or a "
         "Normal around it.",
         samples.astype(ensemble.u.dtype),
     )
+
+
+@jit
+def _varies(samples: Rows) -> Bool[Array, ""]:
+    return jnp.any(samples != samples[0])
 
 
 def is_box(observed: Any) -> bool:
@@ -57,14 +63,9 @@ class Observed(eqx.Module):
     def of(observed: Prior | Rows, key: PRNGKeyArray, draws: int) -> "Observed":
         if not isinstance(observed, Prior):
             return Observed(None, observed)
-        return Observed(observed, observed.nodes(key, draws) if draws else None)
+        return Observed(observed, observed.nodes(key, draws))
 
-    def supports(self, u: Rows) -> Bool[Array, " n"]:
-        if self.measure is None:
-            return jnp.ones(len(u), bool)
-        return jnp.isfinite(self.measure._log_prob(u))
-
-    def straighten(self, u: Rows) -> Rows:
+    def _straighten(self, u: Rows) -> Rows:
         """Take logarithms of the measure's log-scaled axes."""
         if self.measure is None or not any(self.measure.log_scaled):
             return u
@@ -76,11 +77,11 @@ class Observed(eqx.Module):
 
         The box of anything but a box is the range of its samples.
         """
-        supported = self.supports(u)
+        supported = True if self.measure is None else self.measure.log_prob_of_rows(u) > -jnp.inf
         if self.measure is not None and is_box(self.measure):
             return jax.lax.stop_gradient(self.measure.to_unit(u)), supported
         assert self.samples is not None
-        u, samples = jax.lax.stop_gradient((self.straighten(u), self.straighten(self.samples)))
+        u, samples = jax.lax.stop_gradient((self._straighten(u), self._straighten(self.samples)))
         lower, upper = samples.min(0), samples.max(0)
         unit: Float[Array, "n q"] = (u - lower) / jnp.where(lower < upper, upper - lower, 1)
         return unit, supported & jnp.all((u >= lower) & (u <= upper), 1)

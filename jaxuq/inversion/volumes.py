@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, require_fits
+from jaxuq._compiled import filter_jit, jit
 from jaxuq._neighbours import nearest
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.inversion.cells import prior_of, sites_of
@@ -33,11 +34,16 @@ def with_volumes(ensemble: Ensemble, volumes: Any, key: PRNGKeyArray) -> Ensembl
             '`volumes="exact"` needs one or two inputs and a prior that is uniform in its unit '
             "coordinates. Pass a number of points, such as `volumes=1e6`."
         )
-    kept = jnp.where(ensemble.ok, measured, 0).astype(ensemble.weights.dtype)
-    return eqx.tree_at(lambda e: e.weights, ensemble, kept / kept.sum())
+    return eqx.tree_at(lambda e: e.weights, ensemble, _shares(measured, ensemble.ok, ensemble.u))
 
 
-@eqx.filter_jit
+@jit
+def _shares(measured: Array, ok: Array, u: Rows) -> Float[Array, " n"]:
+    kept = jnp.where(ok, measured, 0).astype(u.dtype)
+    return kept / kept.sum()
+
+
+@filter_jit
 def _counted(prior: Prior, x: Rows, points: Rows) -> Float[Array, " n"]:
     sites, owners = sites_of(prior, x)
     counts = jnp.bincount(owners[nearest(sites, prior.to_unit(points))[:, 0]], length=len(x))
@@ -45,7 +51,7 @@ def _counted(prior: Prior, x: Rows, points: Rows) -> Float[Array, " n"]:
     return jnp.maximum(counts, 0.1)
 
 
-@eqx.filter_jit
+@filter_jit
 def _exact(prior: Prior, x: Rows) -> Float[Array, " n"]:
     sites, _ = jax.lax.stop_gradient(sites_of(prior, x))
     shape = jax.ShapeDtypeStruct((len(x),), sites.dtype)

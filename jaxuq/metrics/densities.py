@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, is_traced, require
+from jaxuq._compiled import jit
 from jaxuq._jax import divide, safe_sqrt
 from jaxuq.metrics.points import (
     EvaluationPoints,
@@ -27,6 +28,8 @@ Scalar = Float[Array, ""]
 Terms = Callable[[Array, Array], Array]
 
 _MAX_POINTS_ADDED = 2**23
+# A measure must rest on this many effective points, or on 1% of those asked for if that is fewer.
+_FEWEST_POINTS = 100
 
 
 class Estimate(NamedTuple):
@@ -76,7 +79,7 @@ def total_variation(
     return value if spread is None else Estimate(value, spread)
 
 
-_root = jax.jit(safe_sqrt)
+_root = jit(safe_sqrt)
 
 
 def _hellinger_terms(f: Array, g: Array) -> Array:
@@ -96,15 +99,15 @@ def _compare(
     fixed = [measure.points for measure in (a, b) if isinstance(measure, Weighed)]
     fixed += [] if points is None else [points]
     if fixed:
-        columns = _on_fixed_points(a, b, fixed)
+        columns, fewest = _on_fixed_points(a, b, fixed), 0
     else:
         a = as_measure(a, "a")
-        columns = _on_fresh_points(terms, a, as_measure(b, "b", a.dim), as_count(n, "n"), key)
+        columns, fewest = _on_fresh_points(terms, a, as_measure(b, "b", a.dim), n, key)
     value, hits = _estimate(terms, *columns)
     value = require(
-        (hits if is_traced(hits) else np.asarray(hits)) > 0,
-        "No evaluation point falls where one of the measures has density. Raise `n`, or draw "
-        "`points` that cover both measures.",
+        (hits if is_traced(hits) else np.asarray(hits)) > fewest,
+        f"{'Too few evaluation points fall' if fewest else 'No evaluation point falls'} where one "
+        "of the measures has density. Raise `n`, or draw `points` that cover both measures.",
         value,
     )
     return value, _standard_error(terms, *columns) if error else None
@@ -126,22 +129,27 @@ def _on_fixed_points(a: Any, b: Any, fixed: list[Any]) -> list[Array]:
     ]
 
 
-def _on_fresh_points(terms: Terms, a: Prior, b: Prior, n: int, key: Any) -> list[Array]:
-    """Eagerly, the points are doubled until each measure rests on 1% as many as were asked for."""
-    key, batches = as_key(key), []
+def _on_fresh_points(terms: Terms, a: Prior, b: Prior, n: Any, key: Any) -> tuple[list, float]:
+    """The columns, and the number of effective points that is still an error.
+
+    A traced call cannot add points, so it fails exactly where an eager call would double them.
+    """
+    n, key, batches = as_count(n, "n"), as_key(key), []
+    fewest = min(_FEWEST_POINTS, n / 100)
     while True:
         for _ in range(max(1, len(batches))):
             batch_key = jax.random.fold_in(key, len(batches)) if batches else key
             points = evaluation_points(a, b, n=n, key=batch_key)
             batches.append([points.log_volumes, log_density(a, points.x), log_density(b, points.x)])
         columns = [jnp.concatenate(parts) for parts in zip(*batches, strict=True)]
-        if is_traced(columns) or len(batches) >= min(64, _MAX_POINTS_ADDED / n):
-            return columns
-        if _estimate(terms, *columns)[1] >= n / 100:
-            return columns
+        if is_traced(columns):
+            return columns, fewest
+        last = len(batches) >= min(64, _MAX_POINTS_ADDED / n)
+        if last or _estimate(terms, *columns)[1] > fewest:
+            return columns, 0
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _estimate(
     terms: Terms, log_volumes: Array, log_f: Array, log_g: Array
 ) -> tuple[Scalar, Scalar]:
@@ -152,7 +160,7 @@ def _estimate(
     return jnp.where(total > 1, 1, total), jax.lax.stop_gradient(hits)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jit, static_argnums=0)
 def _standard_error(terms: Terms, log_volumes: Array, log_f: Array, log_g: Array) -> Scalar:
     """From each independent replicate's influence on the estimate, normalisation included."""
 

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import jax.numpy as jnp
-
 from jaxuq._checks import require
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.inversion.kernel_density import KernelDensity
 from jaxuq.models.base import ModelLike
-from jaxuq.results.distribution import Distribution
+from jaxuq.results.distribution import Distribution, live_rows
 
 
 def output_density(
@@ -34,7 +32,7 @@ def output_density(
     if model is not None:
         if not callable(model):
             raise TypeError(f"`model` must be a function of x, but is {model!r}.")
-        x = jnp.where(weights[:, None] > 0, ensemble.x, ensemble.x[weights.argmax()])
+        x = live_rows(ensemble.x, weights)
         u, ok = evaluate(model, x)
         u = require(ok, "`model` fails at nodes that carry weight.", u)
     return KernelDensity.fit(u, weights, bandwidth, "The outputs", keep_spread=True)

@@ -10,11 +10,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, require, require_fits
+from jaxuq._compiled import jit
 from jaxuq._jax import divide
-from jaxuq.inversion.cells import Cells, OnCells
+from jaxuq.inversion.cells import CellDensity, OnCells
 from jaxuq.priors.base import Prior, Rows
 from jaxuq.priors.proposal import REPLICATES, Proposal, replicated_nodes
-from jaxuq.results.distribution import Distribution, add_log
+from jaxuq.results.distribution import Distribution, add_log, log_prob_at
 
 
 class EvaluationPoints(eqx.Module):
@@ -65,7 +66,7 @@ def evaluation_points(*measures: Prior, n: Any = 100_000, key: PRNGKeyArray) -> 
     draws = [_draw(source, jax.random.fold_in(key, i), each) for i, source in enumerate(sources)]
     x = jax.lax.stop_gradient(jnp.vstack([rows for rows, _ in draws]))
     log_probs = [
-        source.log_prob(x) if isinstance(source, Proposal) else _log_prob(source, x)
+        source.log_prob(x) if isinstance(source, Proposal) else log_prob_at(source, x)
         for source in sources
     ]
     return EvaluationPoints(x, _log_volumes(log_probs, [weights for _, weights in draws]))
@@ -83,15 +84,15 @@ def as_measure(measure: Any, name: str, dim: int | None = None) -> Prior:
     if isinstance(measure, Distribution) and not isinstance(measure, OnCells):
         ensemble = measure.ensemble
         if ensemble.model is None or ensemble.prior is None:
-            return Cells(ensemble, measure.weights)  # pyright: ignore[reportCallIssue]
+            return CellDensity(ensemble, measure.weights)  # pyright: ignore[reportCallIssue]
     return measure
 
 
 def log_density(measure: Prior, x: Rows) -> Float[Array, " n"]:
     """The log-density up to a constant."""
     if isinstance(measure, Distribution):
-        return measure._relative_log_prob(x)
-    return _log_prob(measure, x)
+        return measure.unnormalised_log_prob(x)
+    return log_prob_at(measure, x)
 
 
 def masses_of(log_masses: Float[Array, " n"]) -> Float[Array, " n"]:
@@ -103,7 +104,7 @@ def masses_of(log_masses: Float[Array, " n"]) -> Float[Array, " n"]:
 
 
 def _source(measure: Prior) -> Prior | Proposal:
-    return measure._proposal()[0] if isinstance(measure, Distribution) else measure
+    return measure.proposal()[0] if isinstance(measure, Distribution) else measure
 
 
 def _draw(source: Prior | Proposal, key: PRNGKeyArray, n: int) -> tuple[Rows, Array]:
@@ -112,16 +113,7 @@ def _draw(source: Prior | Proposal, key: PRNGKeyArray, n: int) -> tuple[Rows, Ar
     return replicated_nodes(source, key, n), jnp.ones(n)
 
 
-def _log_prob(prior: Prior, x: Rows) -> Float[Array, " n"]:
-    return _compiled_log_prob(prior, x) if prior.uniform_on_cube else prior._log_prob(x)
-
-
-@eqx.filter_jit
-def _compiled_log_prob(prior: Prior, x: Rows) -> Float[Array, " n"]:
-    return prior._log_prob(x)
-
-
-@jax.jit
+@jit
 def _log_volumes(log_probs: list[Array], importance: list[Array]) -> Float[Array, " n"]:
     log_rate = functools.reduce(jnp.logaddexp, jax.lax.stop_gradient(log_probs))
     counts = (jnp.concatenate(importance) > 0) & jnp.isfinite(log_rate)

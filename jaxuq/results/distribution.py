@@ -22,6 +22,7 @@ from jaxuq._checks import (
     require,
     require_fits,
 )
+from jaxuq._compiled import filter_jit, jit, padded_size
 from jaxuq._jax import divide
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.models.readouts import Readout
@@ -29,7 +30,7 @@ from jaxuq.priors.base import Prior, Rows, by_name
 from jaxuq.priors.proposal import Proposal, Ratio, rejection_sample
 from jaxuq.results.report import Report, describe_inputs, few_nodes
 
-_divide = jax.jit(divide)
+_divide = jit(divide)
 
 
 class Marginal(NamedTuple):
@@ -55,19 +56,55 @@ class Region(eqx.Module):
     def contains(self, x: Any) -> Bool[Array, "*batch"]:
         """Whether one point, or each of a batch, lies in the region."""
         rows, batch = as_points(by_name(x, self.distribution.names), "x", self.distribution.dim)
-        log_prob = self.distribution._relative_log_prob(jnp.vstack([self.edge, rows]))
+        log_prob = self.distribution.unnormalised_log_prob(jnp.vstack([self.edge, rows]))
         return _at_least(log_prob[1:], log_prob[0]).reshape(batch)
 
 
-@jax.jit
+@jit
 def add_log(log_prob: Float[Array, " n"], ratio: Float[Array, " n"]) -> Float[Array, " n"]:
     """`log_prob + log(ratio)`, with finite derivatives where the ratio is zero."""
     return jnp.where(ratio > 0, log_prob + jnp.log(jnp.where(ratio > 0, ratio, 1)), -jnp.inf)
 
 
-@jax.jit
+@jit
 def _or_heaviest(usable: Array, x: Rows, nodes: Rows, weights: Array) -> Rows:
     return jnp.where(usable[:, None], x, nodes[jnp.argmax(weights)])
+
+
+@jit
+def live_rows(rows: Rows, weights: Float[Array, " n"]) -> Rows:
+    """Replace the rows of weight zero, which may be NaN, by the heaviest."""
+    return _or_heaviest(weights > 0, rows, rows, weights)
+
+
+@filter_jit
+def draw_rows(key: PRNGKeyArray, rows: Rows, weights: Float[Array, " m"], n: int) -> Rows:
+    """`n` rows, drawn independently by weight."""
+    if weights.dtype != jnp.float32:
+        return jax.random.choice(key, rows, (n,), p=weights)
+    # Near 1, float32 cannot resolve one weight among millions. Integers, rounded at random, can.
+    rounding_key, key = jax.random.split(key)
+    tickets = weights * 2**30 + jax.random.uniform(rounding_key, weights.shape, weights.dtype)
+    total = jnp.cumsum(tickets.astype(jnp.int32), dtype=jnp.int32)
+    return rows[jnp.searchsorted(total, jax.random.randint(key, (n,), 0, total[-1]), "right")]
+
+
+def log_prob_at(prior: Prior, x: Rows) -> Float[Array, " n"]:
+    """Compiled, unless the prior may be a result, whose model runs best eagerly."""
+    return _log_prob(prior, x) if prior.uniform_on_cube else prior.log_prob_of_rows(x)
+
+
+@filter_jit
+def _log_prob(prior: Prior, x: Rows) -> Float[Array, " n"]:
+    return prior.log_prob_of_rows(x)
+
+
+@jit
+def _padded(x: Rows, weights: Array) -> tuple[Rows, Array]:
+    """Finite nodes and their weights, in one of few sizes: a user's function compiles for each."""
+    extra = padded_size(len(x)) - len(x)
+    x = _or_heaviest(jnp.isfinite(x).all(1), x, x, weights)
+    return jnp.pad(x, ((0, extra), (0, 0)), "edge"), jnp.pad(weights, (0, extra))
 
 
 def _at_least(log_prob: Array, level: Array) -> Array:
@@ -75,13 +112,34 @@ def _at_least(log_prob: Array, level: Array) -> Array:
     return log_prob >= level - 32 * jnp.finfo(log_prob.dtype).eps * (1 + jnp.abs(level))
 
 
-@jax.jit
-def _highest(log_prob: Array, weights: Array, mass: Array) -> tuple[Array, Array]:
+@jit
+def _highest(log_prob: Array, weights: Array, mass: Array, volumes: Array, x: Rows) -> tuple:
+    """The fields of a `Region`."""
     order = jnp.argsort(-log_prob)
     total = jnp.cumsum(weights[order])
     last = jnp.searchsorted(total, mass * total[-1] * (1 - 8 * jnp.finfo(total.dtype).eps))
     edge = order[jnp.minimum(last, jnp.count_nonzero(weights) - 1)]
-    return _at_least(log_prob, log_prob[edge]), edge
+    members = _at_least(log_prob, log_prob[edge])
+    return members, weights.sum(where=members), volumes.sum(where=members), x[edge]
+
+
+@jit
+def _histogram(x: Rows, index: int, weights: Array, edges: Array) -> Marginal:
+    values, count = x[:, index], len(edges) - 1
+    bins = jnp.where(values == edges[-1], count, jnp.searchsorted(edges, values, "right")) - 1
+    return Marginal(edges, divide(_weighted.binned_sum(weights, bins, count), jnp.diff(edges)))
+
+
+@jit
+def _range(x: Rows, ok: Array) -> tuple[Array, Array]:
+    return x.min(0, where=ok[:, None], initial=jnp.inf), x.max(
+        0, where=ok[:, None], initial=-jnp.inf
+    )
+
+
+@jit
+def _best_row(x: Rows, scores: Array) -> Float[Array, " d"]:
+    return x[jnp.argmax(scores)]
 
 
 class Distribution(Prior):
@@ -137,7 +195,7 @@ class Distribution(Prior):
     @property
     def doubts(self) -> tuple[str, ...]:
         """Each reason to distrust this result, as a sentence. Eager only."""
-        return tuple(self._report().notes)
+        return tuple(few_nodes(self.ensemble, self.weights))
 
     @property
     def measured_readouts(self) -> dict[int, Readout]:
@@ -165,17 +223,18 @@ class Distribution(Prior):
         """The mean of `f(x)`, for a JAX function of one input that returns arrays."""
         if not callable(f):
             raise TypeError(f"`f` must be a function of x, but is {f!r}.")
-        values = jax.vmap(f)(self._finite_nodes())
-        return jax.tree.map(lambda leaf: _weighted.mean(self.weights, leaf), values)
+        x, weights = _padded(self.ensemble.x, self.weights)
+        return jax.tree.map(lambda leaf: _weighted.mean(weights, leaf), jax.vmap(f)(x))
 
     def probability(self, event: Prior | Callable[[Float[Array, " d"]], Any]) -> Float[Array, ""]:
         """The probability of an event: a prior's support, or where `event(x)` is true."""
+        nodes, weights = _padded(self.ensemble.x, self.weights)
         if isinstance(event, Prior):
             if event.dim != self.dim:
                 raise ValueError(f"`event` has {event.dim} inputs, but there are {self.dim}.")
-            inside = jnp.isfinite(event.log_prob_of_rows(self._finite_nodes()))
+            inside = jnp.isfinite(event.log_prob_of_rows(nodes))
         elif callable(event):
-            inside = jax.vmap(lambda x: jnp.asarray(event(x)))(self._finite_nodes())
+            inside = jax.vmap(lambda x: jnp.asarray(event(x)))(nodes)
         else:
             raise TypeError(f"`event` must be a Box or a function of x, but is {event!r}.")
         if inside.dtype != bool or inside.size != len(inside):
@@ -183,19 +242,18 @@ class Distribution(Prior):
                 "`event` must return one true or false value, but returns "
                 f"{inside.dtype} of shape {inside.shape[1:]}."
             )
-        return jnp.minimum(jnp.sum(self.weights, where=inside.ravel()), 1)
+        return jnp.minimum(jnp.sum(weights, where=inside.ravel()), 1)
 
     def highest_density(self, mass: Any = 0.95) -> Region:
         """The smallest region that holds at least `mass`. Nodes of equal density stay together."""
         mass = as_scalar(mass, "mass")
         mass = require((mass > 0) & (mass <= 1), "`mass` must be above 0 and at most 1.", mass)
-        members, edge = _highest(self._log_prob_at_nodes(), self.weights, mass)
-        held, prior_held = (w.sum(where=members) for w in (self.weights, self.ensemble.weights))
-        return Region(self, members, held, prior_held, self.ensemble.x[edge])
+        nodes = self.ensemble.weights, self.ensemble.x
+        return Region(self, *_highest(self._log_prob_at_nodes(), self.weights, mass, *nodes))
 
     def mode(self) -> Float[Array, " d"]:
         """The node of highest Lebesgue density. With no prior, the most upweighted node."""
-        return self.ensemble.x[jnp.argmax(self._log_prob_at_nodes())]
+        return _best_row(self.ensemble.x, self._log_prob_at_nodes())
 
     def marginal(self, which: int | str, bins: int | Sequence[float] | Array = 30) -> Marginal:
         """The histogram of one input, chosen by name or position.
@@ -204,21 +262,19 @@ class Distribution(Prior):
         logarithm for a log-scaled input.
         """
         index = self._index_of(which)
-        values = self.ensemble.x[:, index]
         if isinstance(bins, Sequence) or jnp.ndim(bins):
             edges = as_vector(bins, "bins")
             increasing = jnp.all(jnp.diff(edges) > 0) & (edges.size > 1)
             edges = require(increasing, "`bins` must be two or more increasing edges.", edges)
         else:
             edges = self._even_edges(index, as_count(bins, "bins"))
-        mass, _ = jnp.histogram(values, edges, weights=self.weights)
-        return Marginal(edges, divide(mass, jnp.diff(edges)))
+        return _histogram(self.ensemble.x, index, self.weights, edges)
 
     def resample(self, key: PRNGKeyArray, n: int) -> Rows:
         """`n` of the nodes, drawn independently by weight. They repeat; `sample`'s do not."""
         n = as_count(n, "n")
         require_fits((n, self.dim), "n")
-        return jax.random.choice(as_key(key), self.ensemble.x, (n,), p=self.weights)
+        return draw_rows(as_key(key), self.ensemble.x, self.weights, n)
 
     def __str__(self) -> str:
         return repr(self) if is_traced(self) or self.weights.ndim > 1 else self._report().text()
@@ -233,7 +289,7 @@ class Distribution(Prior):
         table, notes = describe_inputs(self.ensemble, self.weights)
         nodes = f"{float(self.ess):,.0f} effective nodes of {len(self.weights):,}"
         headline = f"{self._headline()}: {nodes}"
-        return Report(headline, [table], few_nodes(self.ensemble, self.weights) + notes)
+        return Report(headline, [table], [*self.doubts, *notes])
 
     def _headline(self) -> str:
         return type(self).__name__
@@ -250,16 +306,12 @@ class Distribution(Prior):
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
         return self._reweight(self.prior.log_prob_of_rows(x), x)
 
-    def _relative_log_prob(self, x: Rows) -> Float[Array, " n"]:
-        """`_log_prob` up to a constant, for subclasses whose constant is costly."""
+    def unnormalised_log_prob(self, x: Rows) -> Float[Array, " n"]:
+        """`log_prob_of_rows` up to a constant, which some results would have to integrate for."""
         return self._log_prob(x)
 
     def _reweight(self, log_prior: Float[Array, " n"], x: Rows) -> Float[Array, " n"]:
         return add_log(log_prior, self._ratio_on_support(x, jnp.isfinite(log_prior)))
-
-    def _finite_nodes(self) -> Rows:
-        # A failed node may be NaN, which would reach the gradients even with weight zero.
-        return _or_heaviest(self.ensemble.ok, self.ensemble.x, self.ensemble.x, self.weights)
 
     def _ratio_on_support(self, x: Rows, inside: Array) -> Float[Array, " n"]:
         # The model may be slow or undefined outside the prior, so it is not asked there.
@@ -270,15 +322,18 @@ class Distribution(Prior):
         return self._draw_by(self._ratio_on_support, key, n)
 
     def _draw_by(self, ratio: Ratio, key: PRNGKeyArray, n: int) -> Rows:
-        return rejection_sample(key, n, *self._proposal(), self._from_root(ratio))
+        return rejection_sample(key, n, *self.proposal(), self._from_root(ratio))
 
-    def _proposal(self) -> tuple[Proposal, Float[Array, ""]]:
-        """One on the root of a chain of results, so that no draw waits on another's rejection."""
+    def proposal(self) -> tuple[Proposal, Float[Array, ""]]:
+        """A measure to draw from that covers this one, and the largest ratio of their densities.
+
+        In a chain of results it is built on the first prior, the root, so that no draw waits on
+        another result's rejection sampling.
+        """
         root, ratios = self._root, self._node_ratios
         if isinstance(self.prior, Distribution):
-            ratios = self._from_root(lambda x, inside: self._node_ratios)(
-                self._finite_nodes(), self.ensemble.ok
-            )
+            x = live_rows(self.ensemble.x, self.ensemble.weights)
+            ratios = self._from_root(lambda x, inside: self._node_ratios)(x, self.ensemble.ok)
         return Proposal.fit(root, self.ensemble.x, self.weights, ratios)
 
     @property
@@ -302,8 +357,8 @@ class Distribution(Prior):
 
     def _log_prob_at_nodes(self) -> Float[Array, " n"]:
         prior = self.ensemble.prior
-        log_prior = 0 if prior is None else prior.log_prob_of_rows(self.ensemble.x)
-        return jnp.where(self.weights > 0, jnp.log(self._node_ratios) + log_prior, -jnp.inf)
+        log_prior = 0 if prior is None else log_prob_at(prior, self.ensemble.x)
+        return add_log(log_prior, self._node_ratios)
 
     def _index_of(self, which: int | str) -> int:
         if isinstance(which, str) and which in self.names:
@@ -316,11 +371,10 @@ class Distribution(Prior):
 
     def _even_edges(self, index: int, bins: int) -> Float[Array, " bins+1"]:
         require_fits((bins,), "bins")
-        values, logarithmic = self.ensemble.x[:, index], self.log_scaled[index]
-        lower, upper = (bound[index] for bound in self.bounds)
-        usable = jnp.isfinite(jnp.log(lower) if logarithmic else lower)
-        lower = jnp.where(usable, lower, values.min(where=self.ensemble.ok, initial=jnp.inf))
-        highest = values.max(where=self.ensemble.ok, initial=-jnp.inf)
+        logarithmic = self.log_scaled[index]
+        ends = *self.bounds, *_range(self.ensemble.x, self.ensemble.ok)
+        lower, upper, lowest, highest = (end[index] for end in ends)
+        lower = jnp.where(jnp.isfinite(jnp.log(lower) if logarithmic else lower), lower, lowest)
         upper = jnp.where(jnp.isfinite(upper), upper, highest)
         edges = (jnp.geomspace if logarithmic else jnp.linspace)(lower, upper, bins + 1)
         return edges.at[0].set(lower).at[-1].set(upper)

@@ -13,6 +13,7 @@ KINDS = {
         weights="weights",
         lost_mass="lost_mass",
         exact_volumes="exact_volumes",
+        gap=Entry("gap", default=None),
     ),
     "DensityRatio": Fields(
         DensityRatio,
@@ -22,6 +23,7 @@ KINDS = {
         weights="weights",
         expected_ratio="expected_ratio",
         least_log_predicted="least_log_predicted",
+        gap=Entry("gap", default=None),
     ),
     "KernelDensity": Fields(
         KernelDensity, centres="centres", weights="weights", factor="factor", mean="mean", std="std"
