@@ -18,6 +18,59 @@ def test_unscrambled_sobol_points_are_scipys(monkeypatch, key):
     np.testing.assert_allclose(ours, qmc.Sobol(9, scramble=False).random(2**17), atol=2e-10)
 
 
+@pytest.mark.parametrize("dim", [1, 2, 40])
+def test_late_direction_numbers_are_scipys(dim):
+    point = qmc.Sobol(dim, scramble=False).fast_forward(2**23 - 1).random(1)[0]
+    np.testing.assert_array_equal(sobol._direction_numbers(dim)[22], point * 2**32)
+
+
+def test_a_new_number_of_draws_compiles_nothing(key, caplog):
+    priors = uq.Normal([0, 1]), uq.Truncated(uq.Box(0, 1), where=lambda x: x < 0.5)
+    draws = [draw for prior in priors for draw in (prior.nodes, prior.sample)]
+    whole = [np.asarray(draw(key, 2000)) for draw in draws]
+    with jax.log_compiles():
+        for n in (1100, 1501):
+            for draw, rows in zip(draws, whole, strict=True):
+                np.testing.assert_array_equal(draw(key, n), rows[:n])
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("parent", "law", "lower", "upper"),
+    [
+        (lambda: uq.Normal(), stats.norm(), 4.5, np.inf),
+        (lambda: uq.Normal(), stats.norm(), -6.5, -6),
+        (lambda: uq.Normal(1e6, 1e6), stats.norm(1e6, 1e6), 0, 1),
+        (lambda: uq.Truncated(uq.Normal(), 1), stats.truncnorm(1, np.inf), 5, 7),
+        (lambda: uq.Box(-1e6, 1e6), stats.uniform(-1e6, 2e6), 0, 1),
+        (lambda: uq.LogNormal(), stats.lognorm(1), 100, np.inf),
+    ],
+)
+def test_a_sliver_of_a_prior_keeps_its_digits_in_float32(parent, law, lower, upper, float32, key):
+    prior = uq.Truncated(parent(), lower, upper)
+    mass = law.sf(lower) - law.sf(upper)
+    assert prior.mass == pytest.approx(mass, rel=1e-4)
+    unit = np.linspace(0.01, 0.99, 50)
+    exact = law.isf(law.sf(lower) - unit * mass)
+    np.testing.assert_allclose(prior.from_unit(unit), exact, rtol=1e-5, atol=1e-4)
+    np.testing.assert_allclose(prior.to_unit(exact), unit, atol=1e-4)
+
+
+def test_numpyros_laws_have_their_true_supports():
+    laws = pytest.importorskip("numpyro.distributions")
+    part = laws.Uniform(0.0, 1.0, validate_args=False)
+    law = laws.TransformedDistribution(part, laws.transforms.ExpTransform(), validate_args=False)
+    for prior in (uq.External(law), uq.External(law.expand([1]).to_event(1))):
+        np.testing.assert_allclose(np.ravel(prior.bounds), [1, math.e])
+        np.testing.assert_allclose(prior.pdf([0.5, 2, 10]), [0, 0.5, 0])
+    shear = laws.transforms.LowerCholeskyAffine(jnp.zeros(2), jnp.array([[1.0, 0], [1, 1]]))
+    sheared = uq.External(laws.TransformedDistribution(part.expand([2]).to_event(1), shear))
+    np.testing.assert_allclose(sheared.pdf([[0.5, 1], [0.5, 0.2]]), [1, 0])
+    halves = laws.Categorical(jnp.array([0.5, 0.5]))
+    mixed = uq.External(laws.MixtureGeneral(halves, [laws.Uniform(-1.0, 3.0), part]))
+    np.testing.assert_allclose(mixed.pdf([0.5, 2]), [0.625, 0.125])
+
+
 def test_scrambling_keeps_the_net_and_is_unbiased(key):
     box = uq.Box([0, 0], 1)
     nodes = jax.vmap(lambda k: box.nodes(k, 256))(jax.random.split(key, 500))

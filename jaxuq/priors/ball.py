@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_scalar, require, require_fits
+from jaxuq._compiled import jit
 from jaxuq.priors.base import Prior, Rows, as_names, inside_cube
 from jaxuq.priors.gamma import log_quantile, logit_cdf
 from jaxuq.priors.sobol import sobol
@@ -112,6 +114,6 @@ class Ball(Prior):
         return jnp.where(inside, math.lgamma(1 + self.dim / self.p) - log_volume, -jnp.inf)
 
 
-@jax.jit(static_argnums=2)
+@partial(jit, static_argnums=2)
 def _quick_nodes(ball: Ball, key: PRNGKeyArray, n: int) -> Rows:
     return ball._stretched(sobol(key, n, ball.dim, onto=ball._values))

@@ -11,7 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxuq._checks import as_count, as_key, as_points, as_strings, as_vector, require, require_fits
+from jaxuq._checks import (
+    as_count,
+    as_key,
+    as_points,
+    as_strings,
+    as_vector,
+    is_traced,
+    require,
+    require_fits,
+)
+from jaxuq._compiled import filter_jit, jit, padded_size
 from jaxuq.priors.separable import Separable
 from jaxuq.priors.sobol import sobol, uniform
 from jaxuq.priors.special import inside_cube as inside_cube
@@ -118,7 +128,20 @@ class Prior(eqx.Module):
             raise ValueError(f'`method` must be "sobol" or "monte_carlo", but is {method!r}.')
         n = as_count(n, "n")
         require_fits((n, self.dim), "n")
-        return (self._sobol_nodes if method == "sobol" else self._sample)(as_key(key), n)
+        draw = self._sobol_nodes if method == "sobol" else self._sample
+        return first_rows(jnp.asarray(draw(as_key(key), padded_size(n))), n)
+
+
+def first_rows(array: Array, n: int) -> Array:
+    """`array[:n]`. Draws are made in a few sizes and cut, so that a new `n` compiles nothing."""
+    if len(array) == n:
+        return array
+    if is_traced(array) or [device.platform for device in array.devices()] != ["cpu"]:
+        return _slice_on_device(array, n)
+    return jax.device_put(np.asarray(array)[:n], array.sharding if array.committed else None)
+
+
+_slice_on_device = jit(lambda array, n: array[:n], static_argnums=1)
 
 
 def by_name(points: Any, names: tuple[str, ...]) -> Any:
@@ -142,7 +165,7 @@ def _on_any_points(on_rows: Callable[[Any, Rows], Rows], argument: str) -> Calla
     return on_points
 
 
-@eqx.filter_jit
+@filter_jit
 def _draw_on_cube(prior: Prior, key: PRNGKeyArray, n: int, method: Method) -> Rows:
     if method != "sobol":
         return prior.from_unit(uniform(key, n, prior.dim))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxuq._compiled import jit
 from jaxuq.priors.base import Prior, Rows, inside_cube
 from jaxuq.priors.separable import clip
 
@@ -71,7 +72,7 @@ class Chart(eqx.Module):
         return logs.sum(1)
 
 
-@jax.jit
+@jit
 def _location(z: Rows) -> tuple[Array, Array]:
     low, centre, high = jnp.quantile(z, jnp.array([0.1, 0.5, 0.9], z.dtype), axis=0)
     return centre, jnp.where(high > low, (high - low) / 2, 1)

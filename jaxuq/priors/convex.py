@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq._checks import as_floats, as_vector, is_traced
+from jaxuq._compiled import jit
 from jaxuq._jax import Packed, matmul
 from jaxuq.priors import hit_and_run
 from jaxuq.priors.base import Method, Rows, as_bounds, as_names
@@ -247,13 +248,13 @@ class ConvexBody(_AbstractConvex):
             )
 
 
-@jax.jit
+@jit
 def _axis_reach(shape: _Tested) -> Float[Array, "2 d"]:
     axes = jnp.vstack([shape.factor, -shape.factor])
     return shape.contains(shape.centre[None]) * shape.reach(axes).reshape(2, -1)
 
 
-@jax.jit
+@jit
 def _looks_convex(shape: ConvexShape, x: Rows) -> Bool[Array, ""]:
     """Midpoints are inside, and no ray comes back in after it has left."""
     offsets = x - shape.centre

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import is_traced, require
+from jaxuq._compiled import filter_jit
 from jaxuq._jax import Packed
 from jaxuq.priors.base import Rows, as_bounds, as_names
 from jaxuq.priors.chart import Chart, ChartedPrior
@@ -46,14 +47,11 @@ class External(ChartedPrior):
             raise TypeError(f"`distribution` must be continuous, but it draws {draws.dtype}.")
         self.shape = draws.shape[1:]
         self.names = as_names(names, math.prod(self.shape))
-        support = getattr(distribution, "support", None)
-        support = getattr(support, "base_constraint", support)
-        lower, upper = (
-            self._flat(getattr(support, name, None)) if given is None else given
-            for name, given in (("lower_bound", lower), ("upper_bound", upper))
-        )
-        lower, upper = as_bounds(lower, upper, self.dim)
         x = draws.reshape(len(draws), -1)
+        least, most = (bound.ravel() for bound in _box_around(distribution, self.shape))
+        lower, upper = as_bounds(
+            least if lower is None else lower, most if upper is None else upper, self.dim
+        )
         x = require(
             jnp.isfinite(x) & (x >= lower) & (x <= upper),
             "`distribution` draws values that are not finite or lie outside `lower` and `upper`. "
@@ -67,15 +65,13 @@ class External(ChartedPrior):
             )
         self.chart = Chart(x, lower, upper, (False,) * self.dim)
 
-    def _flat(self, bound: Any) -> Any:
-        return None if bound is None else jnp.broadcast_to(bound, self.shape).ravel()
-
     def _sample(self, key: PRNGKeyArray, n: int) -> Rows:
         return _draws(self._distribution, key, n).reshape(n, -1).astype(float)
 
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
         distribution = self._distribution.unpack()
         support = getattr(distribution, "support", None)
+        _mask_parts(distribution)
 
         def of_row(row: Float[Array, " d"]) -> Float[Array, ""]:
             inside = jnp.all((row >= self.chart.lower) & (row <= self.chart.upper))
@@ -89,6 +85,33 @@ class External(ChartedPrior):
         return jax.vmap(of_row)(x)
 
 
+def _box_around(distribution: Any, shape: tuple[int, ...]) -> Float[Array, "2 *shape"]:
+    """The ends of NumPyro's `support`, which for a transformed law ignores the base's own ends."""
+    support = getattr(distribution, "support", None)
+    support = getattr(support, "base_constraint", support)
+    ends = getattr(support, "lower_bound", -jnp.inf), getattr(support, "upper_bound", jnp.inf)
+    box = jnp.stack([jnp.broadcast_to(end, shape) for end in ends]).astype(float)
+    transforms = getattr(distribution, "transforms", ())
+    # These take each number through a monotone function, and so take ends to ends.
+    monotone = {"Affine", "Exp", "Power", "Sigmoid", "Softplus", "Identity"}
+    kinds = {type(each).__name__.removesuffix("Transform") for each in transforms}
+    if not (hasattr(distribution, "base_dist") and kinds <= monotone):
+        return box
+    image = _box_around(distribution.base_dist, shape)
+    for transform in transforms:
+        image = jax.lax.stop_gradient(transform(image))
+    return jnp.stack([jnp.fmax(box[0], image.min(0)), jnp.fmin(box[1], image.max(0))])
+
+
+def _mask_parts(distribution: Any) -> None:
+    """Make the laws inside a NumPyro law, such as a base or a component, give -inf off support."""
+    for value in getattr(distribution, "__dict__", {}).values():
+        for part in value if isinstance(value, list | tuple) else [value]:
+            if hasattr(part, "_validate_args"):
+                part._validate_args = True  # NumPyro sets this only in constructors.
+                _mask_parts(part)
+
+
 def _is_flat(x: Rows) -> bool:
     """Whether the draws span fewer dimensions than they have, as far as so few can show."""
     x = x[:, : len(x) // 4]
@@ -97,7 +120,7 @@ def _is_flat(x: Rows) -> bool:
     return bool(sizes[-1] <= 20 * jnp.finfo(x.dtype).eps * sizes[0])
 
 
-@eqx.filter_jit
+@filter_jit
 def _draws(packed: Packed[Any], key: PRNGKeyArray, n: int) -> Float[Array, "n *shape"]:
     """Libraries agree on how to ask for one draw more than on how to ask for `n`."""
     sample = packed.unpack().sample

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from scipy import special
 
 from jaxuq._checks import as_count
+from jaxuq._compiled import jit
 from jaxuq.priors.ball import Ball
 from jaxuq.priors.base import Prior
 from jaxuq.priors.mixture import Mixture
@@ -23,12 +24,12 @@ from jaxuq.priors.truncated import Truncated
 MAX_NODES, MAX_ORDER = 2**24, 1000
 
 
-class Rule(NamedTuple):
+class Quadrature(NamedTuple):
     x: Float[Array | np.ndarray, "n d"]
     weights: Float[Array | np.ndarray, " n"]
 
 
-def gauss_rule(prior: Prior, order: int) -> Rule:
+def gauss_rule(prior: Prior, order: int) -> Quadrature:
     """The rule with `order` nodes along each axis, radius or angle."""
     order = as_count(order, "order")
     size, _ = _plan(prior, order)
@@ -41,13 +42,13 @@ def gauss_rule(prior: Prior, order: int) -> Rule:
     return _build(prior, order)
 
 
-@jax.jit(static_argnums=1)
-def _build(prior: Prior, order: int) -> Rule:
+@partial(jit, static_argnums=1)
+def _build(prior: Prior, order: int) -> Quadrature:
     x, weights = _plan(prior, order)[1]()
-    return Rule(jnp.asarray(x), jnp.asarray(weights / weights.sum()))
+    return Quadrature(jnp.asarray(x), jnp.asarray(weights / weights.sum()))
 
 
-def _plan(prior: Prior, order: int) -> tuple[int, Callable[[], Rule]]:
+def _plan(prior: Prior, order: int) -> tuple[int, Callable[[], Quadrature]]:
     """The rule's size, which is known before anything is built, and how to build it."""
     dim = prior.dim
     if isinstance(prior, Product | Mixture):
@@ -68,28 +69,28 @@ def _plan(prior: Prior, order: int) -> tuple[int, Callable[[], Rule]]:
     )
 
 
-def _tensor(a: Rule, b: Rule) -> Rule:
+def _tensor(a: Quadrature, b: Quadrature) -> Quadrature:
     x = jnp.hstack([jnp.repeat(a.x, len(b.x), 0), jnp.tile(b.x, (len(a.x), 1))])
-    return Rule(x, (a.weights[:, None] * b.weights).ravel())
+    return Quadrature(x, (a.weights[:, None] * b.weights).ravel())
 
 
-def _union(rules: list[Rule], shares: Array) -> Rule:
+def _union(rules: list[Quadrature], shares: Array) -> Quadrature:
     weights = [w * (share / w.sum()) for (_, w), share in zip(rules, shares, strict=True)]
-    return Rule(jnp.vstack([x for x, _ in rules]), jnp.concatenate(weights))
+    return Quadrature(jnp.vstack([x for x, _ in rules]), jnp.concatenate(weights))
 
 
-def _jacobi(order: int, alpha: float = 0, beta: float = 0) -> Rule:
+def _jacobi(order: int, alpha: float = 0, beta: float = 0) -> Quadrature:
     """For the weight (1 - t)^alpha t^beta on (0, 1)."""
     nodes, weights = special.roots_jacobi(order, alpha, beta)
-    return Rule((1 + nodes[:, None]) / 2, weights / weights.sum())
+    return Quadrature((1 + nodes[:, None]) / 2, weights / weights.sum())
 
 
-def _on_cube(prior: Prior, order: int) -> Rule:
+def _on_cube(prior: Prior, order: int) -> Quadrature:
     unit, weights = reduce(_tensor, [_jacobi(order)] * prior.dim)
-    return Rule(prior.from_unit(jnp.asarray(unit)), weights)
+    return Quadrature(prior.from_unit(jnp.asarray(unit)), weights)
 
 
-def _on_box(inputs: Separable, order: int, truncated: bool) -> Rule:
+def _on_box(inputs: Separable, order: int, truncated: bool) -> Quadrature:
     """Legendre's rule for each uniform input, and Hermite's for each normal one."""
     rules = []
     for normal, start, width in zip(inputs.normal, inputs.start, inputs.width, strict=True):
@@ -99,15 +100,15 @@ def _on_box(inputs: Separable, order: int, truncated: bool) -> Rule:
             rules.append(_cut_normal(order, start, width))
         else:
             nodes, weights = special.roots_hermitenorm(order)
-            rules.append(Rule(nodes[:, None], weights / weights.sum()))
+            rules.append(Quadrature(nodes[:, None], weights / weights.sum()))
     z, weights = reduce(_tensor, rules)
-    return Rule(inputs.from_standard(jnp.asarray(z)), weights)
+    return Quadrature(inputs.from_standard(jnp.asarray(z)), weights)
 
 
-def _cut_normal(order: int, start: Array, width: Array) -> Rule:
+def _cut_normal(order: int, start: Array, width: Array) -> Quadrature:
     """Gauss's rule for part of a normal law: Lanczos's process on a fine Legendre rule."""
     ends = jax.scipy.special.ndtri(jnp.stack([start, start + width]).clip(1e-30, 1))
-    low, high = ends[0], jnp.minimum(ends[1], 11.5)
+    low, high = jnp.minimum(ends, 11.5)
     fine, weights = _jacobi(2 * order + 100)
     root = jnp.sqrt(weights) * jnp.exp(-((low + (high - low) * fine[:, 0]) ** 2) / 4)
 
@@ -125,44 +126,44 @@ def _cut_normal(order: int, start: Array, width: Array) -> Rule:
     nodes, vectors = jnp.linalg.eigh(
         jnp.diag(diagonal) + jnp.diag(off[:-1], 1) + jnp.diag(off[:-1], -1)
     )
-    return Rule(low + (high - low) * nodes[:, None], vectors[0] ** 2)
+    return Quadrature(low + (high - low) * nodes[:, None], vectors[0] ** 2)
 
 
-def _with_radii(ends: Rule, order: int) -> Rule:
+def _with_radii(ends: Quadrature, order: int) -> Quadrature:
     """Gauss–Jacobi radii along the ray to each point of a boundary."""
     x, weights = _tensor(_jacobi(order, 0, ends.x.shape[1] - 1), ends)
-    return Rule(x[:, :1] * x[:, 1:], weights)
+    return Quadrature(x[:, :1] * x[:, 1:], weights)
 
 
-def _by_sphere(prior: Ball | RadialPrior, order: int) -> Rule:
+def _by_sphere(prior: Ball | RadialPrior, order: int) -> Quadrature:
     """Equal angles on a circle, then a Gauss–Gegenbauer height for each further dimension."""
     angles = (np.arange(2 * order) + 0.5) * math.pi / order
     y, weights = np.column_stack([np.cos(angles), np.sin(angles)]), np.full(2 * order, 0.5 / order)
     if prior.dim == 1:
         y, weights = np.array([[-1.0], [1.0]]), np.full(2, 0.5)
     for power in np.arange(prior.dim - 2) / 2:
-        y, weights = _tensor(_jacobi(order, power, power), Rule(y, weights))
+        y, weights = _tensor(_jacobi(order, power, power), Quadrature(y, weights))
         height = 2 * y[:, :1] - 1
         y = jnp.hstack([jnp.sqrt(1 - height**2) * y[:, 1:], height])
     if isinstance(prior, Ball):
-        return _with_radii(Rule(prior.radius * y, weights), order)
+        return _with_radii(Quadrature(prior.radius * y, weights), order)
     reach = prior.shape.reach(jnp.asarray(y))
     stretch = (reach / reach.max()) ** prior.dim
-    y, weights = _with_radii(Rule(y * reach[:, None], weights * stretch), order)
-    return Rule(prior.shape.placed(jnp.asarray(y)), weights)
+    y, weights = _with_radii(Quadrature(y * reach[:, None], weights * stretch), order)
+    return Quadrature(prior.shape.placed(jnp.asarray(y)), weights)
 
 
-def _by_orthant(ball: Ball, order: int) -> Rule:
+def _by_orthant(ball: Ball, order: int) -> Quadrature:
     """An ℓp sphere has kinks where orthants meet, so each takes its rays from a simplex's rule."""
     y, weights = np.ones((1, 1)), np.ones(1)
     for power in range(ball.dim - 1):
-        y, weights = _tensor(_jacobi(order, power), Rule(y, weights))
+        y, weights = _tensor(_jacobi(order, power), Quadrature(y, weights))
         y = jnp.hstack([(1 - y[:, :1]) * y[:, 1:], y[:, :1]])
     largest = y.max(1, keepdims=True)
     reach = 1 / (largest * jnp.linalg.norm(y / largest, ball.p, axis=1, keepdims=True))
-    ends = Rule(ball.radius * reach * y, weights * (reach[:, 0] / reach.max()) ** ball.dim)
+    ends = Quadrature(ball.radius * reach * y, weights * (reach[:, 0] / reach.max()) ** ball.dim)
     if not ball.positive:
-        signs = [Rule(np.array([[-1.0], [1.0]]), np.full(2, 0.5))] * ball.dim
+        signs = [Quadrature(np.array([[-1.0], [1.0]]), np.full(2, 0.5))] * ball.dim
         x, weights = reduce(_tensor, [*signs, ends])
-        ends = Rule(x[:, : ball.dim] * x[:, ball.dim :], weights)
+        ends = Quadrature(x[:, : ball.dim] * x[:, ball.dim :], weights)
     return _with_radii(ends, order)

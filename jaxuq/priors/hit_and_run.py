@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import is_traced
+from jaxuq._compiled import jit
 from jaxuq._jax import matmul
 from jaxuq.priors.base import Rows
 from jaxuq.priors.star import Shape, Survey, survey
@@ -27,7 +28,7 @@ class ConvexShape(Shape):
         """Move each chain, a column, once along each axis, within `radius` of the centre."""
 
 
-@jax.jit
+@jit
 def _walk(shape: ConvexShape, y: Rows, key: PRNGKeyArray, radius: Any) -> Rows:
     """Sweep until the chains have forgotten where they were."""
 
@@ -101,7 +102,7 @@ def draw(shape: ConvexShape, chains: Rows, key: PRNGKeyArray, n: int) -> Rows:
     return jax.device_put(np.vstack(blocks)[:n])
 
 
-@jax.jit
+@jit
 def _advance(shape: ConvexShape, y: Rows, key: PRNGKeyArray) -> tuple[Rows, Any]:
     y = _walk(shape, y, key, None)
     return y, shape.placed(y)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_vector, require
+from jaxuq._compiled import filter_jit
 from jaxuq.priors.base import Method, Prior, Rows, as_names, as_prior, default_names
 from jaxuq.priors.chart import Chart, ChartedPrior
 from jaxuq.priors.rejection import unit_block
@@ -60,7 +61,7 @@ class Mixture(ChartedPrior):
         return _draw(self.parts, self.weights, key, n, "sobol")
 
 
-@eqx.filter_jit
+@filter_jit
 def _draw(
     parts: tuple[Prior, ...], weights: Array, key: PRNGKeyArray, n: int, method: Method
 ) -> Rows:

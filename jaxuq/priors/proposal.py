@@ -13,8 +13,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq import _weighted
 from jaxuq._checks import require
+from jaxuq._compiled import filter_jit, jit, padded_size
 from jaxuq._jax import drive, matmul
-from jaxuq.priors.base import Prior, Rows, inside_cube
+from jaxuq.priors.base import Prior, Rows, first_rows, inside_cube
 from jaxuq.priors.sobol import sobol, uniform
 from jaxuq.priors.special import probit
 
@@ -54,64 +55,57 @@ class Proposal(eqx.Module):
 
     def draw(self, key: PRNGKeyArray, n: int) -> tuple[Rows, Float[Array, " n"]]:
         """Independent draws and their importance weights, which are zero off the support."""
-        return self._place(*_independent_cube(key, n, self.prior.dim + 1))
+        return self._place(*_independent_cube(key, padded_size(n), self.prior.dim + 1), n)
 
     def spread(self, key: PRNGKeyArray, n: int) -> tuple[Rows, Float[Array, " n"]]:
         """Like `draw`, but as evenly spread as `replicated_nodes`."""
-        return self._place(*_replicated_cube(key, n, self.prior.dim + 1))
+        return self._place(*_replicated_cube(key, padded_size(n), self.prior.dim + 1), n)
 
-    def _place(self, cube: Rows, key: PRNGKeyArray) -> tuple[Rows, Float[Array, " n"]]:
+    def _place(self, cube: Rows, key: PRNGKeyArray, n: int) -> tuple[Rows, Float[Array, " n"]]:
         prior, unit = self.prior, None
         if not prior.uniform_on_cube:
             unit = prior.to_unit(prior._sample(key, len(cube)))
-        return _on_prior(_draw, prior)(self, cube, unit)
+        x, importance = _on_prior(_draw, prior)(self, cube, unit)
+        return first_rows(x, n), first_rows(importance, n)
 
     def log_prob(self, x: Rows) -> Float[Array, " n"]:
         """The Lebesgue log-density of the draws that land on the prior's support."""
         return _on_prior(_log_prob, self.prior)(self, x)
 
 
-def _flat(function: Callable[[Array], Array], rows: Rows) -> Rows:
-    """Apply an elementwise function in a loop of its own, since short rows do not vectorise.
-
-    XLA cannot fuse across a branch, even one that is always taken.
-    """
-    values = rows.ravel()
-    return jax.lax.cond(values[0] == jnp.inf, jnp.ones_like, function, values).reshape(rows.shape)
-
-
 def _on_prior(function: Callable[..., T], prior: Prior) -> Callable[..., T]:
     """Compile `function`, unless the prior may be a result, whose model runs best eagerly."""
-    return eqx.filter_jit(function) if prior.uniform_on_cube else function
+    return filter_jit(function) if prior.uniform_on_cube else function
 
 
 def replicated_nodes(prior: Prior, key: PRNGKeyArray, n: int) -> Rows:
     """Nodes whose rows come in turn from `REPLICATES` independent Sobol sets."""
     if not prior.uniform_on_cube:
-        return prior._sample(key, n)
-    return _from_cube(prior, _replicated_cube(key, n, prior.dim + 1)[0])
+        return prior.sample(key, n)
+    cube, _ = _replicated_cube(key, padded_size(n), prior.dim + 1)
+    return first_rows(_from_cube(prior, cube), n)
 
 
-@eqx.filter_jit
+@filter_jit
 def _from_cube(prior: Prior, cube: Rows) -> Rows:
     return prior.from_unit(cube[:, 1:])
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(jit, static_argnums=(1, 2))
 def _independent_cube(key: PRNGKeyArray, n: int, dim: int) -> tuple[Rows, PRNGKeyArray]:
     """Points of the cube, and a spare key."""
     keys = jax.random.split(key)
     return uniform(keys[0], n, dim), keys[1]
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(jit, static_argnums=(1, 2))
 def _replicated_cube(key: PRNGKeyArray, n: int, dim: int) -> tuple[Rows, PRNGKeyArray]:
     keys = jax.random.split(key, REPLICATES + 1)
     sets = jax.vmap(lambda key: sobol(key, -(-n // REPLICATES), dim), out_axes=1)
     return sets(keys[1:]).reshape(-1, dim)[:n], keys[0]
 
 
-@jax.jit
+@jit
 def _representatives(x: Rows, weights: Array, ratios: Array) -> tuple[Rows, Array, Array]:
     """Few enough nodes to fit quickly, all finite."""
     if len(x) <= _FITTED_NODES:
@@ -135,8 +129,8 @@ def _locate(prior: Prior, x: Rows) -> tuple[Rows, Float[Array, " n"]]:
 def _draw(proposal: Proposal, cube: Rows, from_prior: Rows | None) -> tuple[Rows, Array]:
     """The cube's first coordinate chooses the part of the mixture."""
     prior, use_prior, cube = proposal.prior, cube[:, :1] < proposal.prior_share, cube[:, 1:]
-    probits = proposal.centre + matmul(_flat(probit, cube), proposal.factor.T)
-    normal = _flat(lambda z: (1 + jax.lax.erf(z / 2**0.5)) / 2, probits)
+    probits = proposal.centre + matmul(probit(cube), proposal.factor.T)
+    normal = (1 + jax.lax.erf(probits / 2**0.5)) / 2
     unit = inside_cube(jnp.where(use_prior, cube if from_prior is None else from_prior, normal))
     return prior.from_unit(unit), _importance(proposal, unit, prior.unit_log_prob(unit))
 
@@ -160,9 +154,9 @@ def _over_prior(prior_share: Array, log_normal_over_prior: Array) -> Float[Array
     return prior_share + (1 - prior_share) * jnp.exp(jnp.minimum(log_normal_over_prior, 80))
 
 
-@jax.jit
+@jit
 def _fit(unit: Rows, log_prior: Array, weights: Array, ratios: Array) -> tuple[Array, ...]:
-    probits, dim = _flat(probit, unit), unit.shape[1]
+    probits, dim = probit(unit), unit.shape[1]
     centre, cov = _weighted.mean(weights, probits), _weighted.cov(weights, probits)
     # Few effective nodes cannot fix the correlations, and one cannot fix the spread.
     doubt = dim / (dim + _weighted.ess(weights))
@@ -181,9 +175,7 @@ def _fit(unit: Rows, log_prior: Array, weights: Array, ratios: Array) -> tuple[A
 
 
 def _importance(proposal: Proposal, unit: Rows, log_prior: Array) -> Float[Array, " n"]:
-    log_ratio = (
-        _normal_over_uniform(_flat(probit, unit), proposal.centre, proposal.factor) - log_prior
-    )
+    log_ratio = _normal_over_uniform(probit(unit), proposal.centre, proposal.factor) - log_prior
     return jnp.where(jnp.isfinite(log_prior), 1 / _over_prior(proposal.prior_share, log_ratio), 0)
 
 
@@ -203,12 +195,12 @@ def integrate(proposal: Proposal, ratio: Ratio, batch: int) -> Float[Array, ""]:
     return sums.sum() / (rounds * batch)
 
 
-@jax.jit
+@jit
 def _is_rough(sums: Array, rounds: Array, max_rounds: int) -> Array:
     return (sums.std() >= 1e-3 * REPLICATES**0.5 * sums.mean()) & (rounds < max_rounds)
 
 
-@jax.jit
+@jit
 def _accumulate(
     sums: Array, rounds: Array, importance: Array, ratios: Array
 ) -> tuple[Array, Array]:
@@ -252,14 +244,14 @@ def rejection_sample(
     )
 
 
-@jax.jit
+@jit
 def _is_short(pool: _Pool, max_rounds: int) -> Array:
     return (
         (pool.filled < len(pool.x)) & (pool.bound < MAX_TRIES_PER_DRAW) & (pool.rounds < max_rounds)
     )
 
 
-@jax.jit
+@jit
 def _accept(pool: _Pool, key: PRNGKeyArray, x: Rows, importance: Array, ratios: Array) -> _Pool:
     x, weights = jax.lax.stop_gradient((x, (importance * ratios).astype(pool.priorities.dtype)))
     key, n = jax.random.fold_in(key, 2 * pool.rounds + 1), len(pool.x)

@@ -1,6 +1,7 @@
 """Keep candidates until there are enough."""
 
 import abc
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq._checks import require
+from jaxuq._compiled import jit
 from jaxuq._jax import drive
 from jaxuq.priors.base import Method, Prior, Rows
 from jaxuq.priors.sobol import sobol, uniform
@@ -60,7 +62,7 @@ class _Kept(NamedTuple):
     block: Array
 
 
-@jax.jit(static_argnums=(3, 4), donate_argnums=2)
+@partial(jit, static_argnums=(3, 4), donate_argnums=2)
 def _add_block(
     prior: RejectionPrior, key: PRNGKeyArray, kept: _Kept, batch: int, method: Method
 ) -> _Kept:

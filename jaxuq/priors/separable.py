@@ -1,13 +1,16 @@
 """The quantile functions of independent inputs, in one form that any mix of them shares."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import ndtr
+from jax.scipy.stats import norm
 from jaxtyping import Array, Bool, Float
 
-from jaxuq.priors.special import probit
+from jaxuq.priors.special import inside_cube, probit
 
 Vector = Float[Array, " d"]
 
@@ -46,8 +49,45 @@ class Separable(NamedTuple):
     def from_unit(self, unit: Float[Array, "n d"]) -> Float[Array, "n d"]:
         z = self.start + self.width * unit
         if self.normal.any():
-            z = probit(z) if self.normal.all() else jnp.where(self.normal, probit(z), z)
+            normal = probit(self.start + self.width * inside_cube(unit))
+            z = normal if self.normal.all() else jnp.where(self.normal, normal, z)
         return self.from_standard(z)
+
+    def to_unit(self, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        z = (self._straight(x) - self.shift) / self.scale
+        return (jnp.where(self.normal, ndtr(z), z) - self.start) / self.width
+
+    def _straight(self, x: Array) -> Array:
+        positive = jnp.where(self.log, jnp.maximum(x, jnp.finfo(x.dtype).tiny), 1)
+        return jnp.where(self.log, jnp.log(positive), x)
+
+    def within(self, lower: Vector, upper: Vector) -> tuple[dict[str, Vector], Vector]:
+        """The fields that change under tighter bounds, and each input's chance of lying there.
+
+        However small that chance is, the new fields keep their digits, in float32 too.
+        """
+        ends, eps = jnp.stack([lower, upper]), float(jnp.finfo(lower.dtype).eps)
+        finite = jnp.isfinite(ends) & ((ends > 0) | ~self.log)
+        ends = self._straight(jnp.where(finite, ends, 1))
+        far = np.array([[-40], [40]]) * jnp.sign(self.scale)
+        z, gap = jnp.where(finite, (ends - self.shift) / self.scale, far), ends[1] - ends[0]
+        # Probabilities near 1 have few digits, so an upper tail is mirrored onto the lower one.
+        mirror = jnp.where(z.sum(0) > 0, -1, 1)
+        first, last = ndtr(mirror * z)
+        curved = self.shift, mirror * self.scale, first, last - first
+        # Over a narrow interval a normal law is flat, and so is its own middle, stretched to fit.
+        middle = eps ** (1 / 3)
+        stretch = gap / (math.sqrt(2 * math.pi) * middle)
+        flat = ends.mean(0), stretch, (1 - middle) / 2, middle
+        narrow = finite.all(0) & (abs(last - first) < math.sqrt(eps) * first)
+        uniform = ends[0], gap, 0, 1
+        fields = {
+            name: jnp.where(self.normal, jnp.where(narrow, flat[i], curved[i]), uniform[i])
+            for i, name in enumerate(("shift", "scale", "start", "width"))
+        }
+        by_density = gap / self.scale * jnp.where(self.normal, norm.pdf(z.mean(0)), 1)
+        chance = jnp.where(self.normal & ~narrow, last - first, by_density)
+        return fields | {"lower": lower, "upper": upper}, abs(chance / self.width)
 
     def from_standard(self, z: Float[Array, "n d"]) -> Float[Array, "n d"]:
         x = self.shift + self.scale * z

@@ -12,6 +12,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, UInt32
 from jaxuq.priors.separable import Separable
 
 MAX_DIM = 21_201
+# How many primitive polynomials there are of degree 1, 2 and so on. Each serves one dimension.
+_POLYNOMIALS = (1, 1, 2, 2, 6, 6, 18, 16, 48, 60, 176, 144, 630, 756, 1800, 2048, 7710, 7776)
 
 
 def sobol(
@@ -49,8 +51,9 @@ def sobol(
 
 
 def _unfused(compute: Callable[[], Array], word: UInt32[Array, ""]) -> Array:
-    """Keep XLA from fusing the tiling and the final slice into `compute`, at ten times its cost.
+    """Keep XLA from fusing the tiling and the final slice into `compute`.
 
+    Fused, a whole job (draw, evaluate and fit) on a ball takes five times as long.
     The CPU drops an `optimization_barrier` too early. It cannot drop a branch, not knowing that a
     square is never 2 or 3 modulo 4.
     """
@@ -88,19 +91,42 @@ def uniform(key: PRNGKeyArray, n: int, dim: int) -> Float[Array, "n dim"]:
 @cache
 def _byte_tables(dim: int) -> np.ndarray:
     """For each byte of an index, the XOR of the direction numbers it selects, bits reversed."""
-    from scipy.stats import qmc  # Slow to import.
-
     if dim > MAX_DIM:
         raise ValueError(
             f"Sobol points have at most {MAX_DIM:,} dimensions, but the prior has {dim:,}. "
             'Pass `method="monte_carlo"`.'
         )
-    # SciPy has no public accessor; a test compares these points with its public generator.
-    directions = _reverse_bits(vars(qmc.Sobol(dim, scramble=False, bits=32))["_sv"].T)
+    directions = _reverse_bits(_direction_numbers(dim))
     tables = np.zeros((4, 256, dim), np.uint32)
     for bit in range(8):
         tables[:, 2**bit : 2 ** (bit + 1)] = tables[:, : 2**bit] ^ directions[bit::8, None]
     return tables
+
+
+def _direction_numbers(dim: int) -> UInt32[np.ndarray, "32 dim"]:
+    """Joe and Kuo's numbers v₀ … v₃₁. SciPy's point 2ᵏ⁺¹ − 1 is vₖ, which gives the first few.
+
+    A polynomial of degree s gives the rest: vₖ = a₁vₖ₋₁ ⊕ … ⊕ aₛvₖ₋ₛ ⊕ (vₖ₋ₛ >> s). Bit 31 − k is
+    the lowest that is set in vₖ, so the coefficients can be read off vₛ one by one.
+    """
+    from scipy.stats import qmc  # Slow to import.
+
+    degrees = np.repeat(np.arange(1, len(_POLYNOMIALS) + 1), _POLYNOMIALS)[: dim - 1]
+    numbers = np.tile(2 ** np.arange(31, -1, -1, dtype=np.uint32)[:, None], dim)
+    generator = qmc.Sobol(dim, scramble=False)
+    generator.random(1)
+    for k in range(degrees.max(initial=0) + 1):
+        numbers[k] = generator.fast_forward(2**k - 1).random(1)[0] * 2**32
+    for degree in np.unique(degrees).tolist():
+        v = numbers[:, 1 + degrees.searchsorted(degree) : 1 + degrees.searchsorted(degree, "right")]
+        rest, coefficients = v[degree] ^ (v[0] >> degree), np.zeros_like(v[:degree])
+        for k in reversed(range(degree)):
+            coefficients[k] = (rest >> (31 - k)) & 1
+            rest ^= coefficients[k] * v[k]
+        for k in range(32 - degree):
+            earlier = np.bitwise_xor.reduce(coefficients * v[k : k + degree])
+            v[k + degree] = earlier ^ (v[k] >> degree)
+    return numbers
 
 
 def _scramble(constants: Array, bits: UInt32[Array, "*n dim"]) -> UInt32[Array, "*n dim"]:

@@ -1,6 +1,7 @@
 """A logarithm and a normal quantile in plain arithmetic.
 
-On the CPU, XLA takes logarithms one at a time, which made them most of the cost of drawing nodes.
+On the CPU, XLA takes logarithms one at a time, so with `jnp.log` and `ndtri` a whole job (draw,
+evaluate and fit) on a cheap model takes 15 to 20% longer.
 """
 
 import math
@@ -51,7 +52,7 @@ log.defjvps(lambda tangent, _, value: tangent / value)
 
 def probit(unit: Values) -> Values:
     """The standard normal quantile, to 12 digits, with 0 and 1 pulled inside the interval."""
-    unit = inside_cube(unit)
+    unit = jnp.clip(unit, 2.0**-53, 1 - jnp.finfo(unit.dtype).epsneg)
     root = jnp.sqrt(jnp.sqrt(_OFFSET - log(4 * unit * (1 - unit))))
     t = (2 * root - sum(_RANGE)) / (_RANGE[1] - _RANGE[0])
     return (2 * unit - 1) * _horner(_probit_coefficients(jnp.finfo(unit.dtype).bits), t)

@@ -12,6 +12,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, require
+from jaxuq._compiled import jit
 from jaxuq._jax import Packed, matmul, safe_sqrt
 from jaxuq.priors.ball import Ball
 from jaxuq.priors.base import Method, Rows, as_names, per_input
@@ -75,7 +76,7 @@ class Survey(NamedTuple):
     box: Float[Array, "2 d"]
 
 
-@jax.jit
+@jit
 def survey(shape: Shape, radius: Any = jnp.inf) -> Survey:
     """Measure the part of the set within `radius` of its centre, along Sobol directions."""
     dim = len(shape.centre)
@@ -206,7 +207,7 @@ class Star(RadialPrior):
         )
 
 
-@jax.jit
+@jit
 def _rounding(shape: Shape) -> tuple[Float[Array, "d d"], Bool[Array, ""]]:
     """A factor that makes an ellipsoid a ball, and whether the gauge is positively homogeneous."""
     dim = len(shape.centre)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq._checks import require
+from jaxuq._compiled import jit
 from jaxuq._jax import Packed, drive
 from jaxuq.priors.base import Method, Prior, Rows, _draw_on_cube, as_bounds, as_prior
 from jaxuq.priors.functions import Test, as_test, passes
@@ -17,6 +18,8 @@ from jaxuq.priors.sobol import sobol
 _BLOCK = 2**16
 # Enough for an error of 0.2% even from independent draws, unless the blocks run out.
 _HITS, _MAX_BLOCKS = 2**18, 256
+# The normal quantile function ends at a probability of 1e-16.
+_LEAST_TAIL = 1e-13
 
 
 class Truncated(RejectionPrior):
@@ -30,8 +33,8 @@ class Truncated(RejectionPrior):
     parent: Prior
     lower: Float[Array, " d"]
     upper: Float[Array, " d"]
-    start: Float[Array, " d"]
-    width: Float[Array, " d"]
+    start: None  # Only saved files of format 1 fill this, and nothing reads it.
+    shares: Float[Array, " d"]
     acceptance: Float[Array, ""]
     _where: Packed[Test] | None
 
@@ -46,14 +49,13 @@ class Truncated(RejectionPrior):
         message = "Nothing of `prior` lies between `lower` and `upper`."
         self.lower, self.upper = require(lower < upper, message, (lower, upper))
         self._where = None if where is None else as_test(where, "where", prior.dim)
-        self.start, self.width = jnp.zeros(prior.dim), jnp.ones(prior.dim)
+        self.start, self.shares = None, jnp.ones(prior.dim)
         if prior._separable() is not None:
-            self.start, width = _window(prior, self.lower, self.upper)
-            self.width = require(
-                width > 500 * jnp.finfo(width.dtype).eps,
-                f"`lower` and `upper` leave too little of `prior` to resolve in {width.dtype}. "
-                "Start from a narrower prior, or turn on x64.",
-                width,
+            fields, shares = _within(prior, self.lower, self.upper)
+            self.shares = require(
+                (abs(fields["width"]) > _LEAST_TAIL) & (shares > 0),
+                f"`lower` and `upper` leave too little of `prior`: a tail of under {_LEAST_TAIL}.",
+                shares,
             )
         self.acceptance = jnp.ones(())
         if not self.uniform_on_cube:
@@ -68,7 +70,7 @@ class Truncated(RejectionPrior):
 
     @property
     def mass(self) -> Float[Array, ""]:
-        return self.acceptance * self.width.prod()
+        return self.acceptance * self.shares.prod()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -89,14 +91,13 @@ class Truncated(RejectionPrior):
     def _bounded(self) -> Separable | None:
         if (whole := self.parent._separable()) is None:
             return None
-        start, width = whole.start + whole.width * self.start, whole.width * self.width
-        return whole._replace(lower=self.lower, upper=self.upper, start=start, width=width)
+        return whole._replace(**_within(self.parent, self.lower, self.upper)[0])
 
     def _separable(self) -> Separable | None:
         return self._bounded() if self._where is None else None
 
     def to_unit(self, x: Rows) -> Rows:
-        return (self.parent.to_unit(x) - self.start) / self.width
+        return (self._bounded() or self.parent).to_unit(x)
 
     def from_unit(self, unit: Rows) -> Rows:
         return (self._bounded() or self.parent).from_unit(unit)
@@ -110,7 +111,7 @@ class Truncated(RejectionPrior):
         return jnp.where(self._contains(self.from_unit(unit)), log_prob, -jnp.inf)
 
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
-        log_mass = jnp.log(self.acceptance) + jnp.log(self.width).sum()
+        log_mass = jnp.log(self.acceptance) + jnp.log(self.shares).sum()
         return jnp.where(self._contains(x), self.parent._log_prob(x) - log_mass, -jnp.inf)
 
     def _draw(self, key: PRNGKeyArray, n: int, method: Method) -> Rows:
@@ -131,13 +132,9 @@ class Truncated(RejectionPrior):
         return x, self._contains(x)
 
 
-@jax.jit
-def _window(prior: Prior, lower: Array, upper: Array) -> tuple[Array, Array]:
-    """Where bounds start in the unit cube, and how wide they are there."""
-    corners = jnp.stack([lower, upper])
-    finite = jnp.isfinite(corners)
-    unit = jnp.where(finite, prior.to_unit(jnp.where(finite, corners, 1)), corners > 0)
-    return unit[0], unit[1] - unit[0]
+@jit
+def _within(prior: Any, lower: Array, upper: Array) -> tuple[dict[str, Any], Array]:
+    return prior._separable().within(lower, upper)
 
 
 def _share_kept(prior: Truncated) -> Float[Array, ""]:
@@ -152,7 +149,7 @@ def _share_kept(prior: Truncated) -> Float[Array, ""]:
     return hits.astype(float) / (blocks * _BLOCK)
 
 
-@jax.jit
+@jit
 def _count(prior: Truncated, hits: Array, blocks: Array) -> tuple[Array, Array]:
     keep = prior._candidates(jax.random.key(0), _BLOCK, blocks, "sobol")[1]
     return hits + keep.sum(dtype=jnp.int32), blocks + 1

@@ -37,7 +37,7 @@ KINDS = {
             load=lambda test: None if test is None else Packed(test),
         ),
         start="start",
-        width="width",
+        shares="width",
         acceptance="acceptance",
     ),
     "Polytope": Fields(
