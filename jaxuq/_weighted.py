@@ -13,6 +13,24 @@ Weights = Float[Array, " n"]
 
 # A float32 running sum of this many terms is still right to about 1e-5.
 _BLOCK = 1024
+# A float32 matrix product drifts by about as much over this many terms, and by 1% over 10⁷.
+LONG_SUM = 2**16
+
+
+def total(weights: Weights, rows: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
+    """`weights @ rows`, without drift: a long float32 sum is taken block by block."""
+    if jnp.result_type(weights, rows) != jnp.float32 or len(weights) <= LONG_SUM:
+        return einsum("n,n...->...", weights, rows)
+    if jax.device_count() > 1:
+        # Blocks would move sharded rows between devices. A plain reduction adds in a tree.
+        return jnp.sum(jnp.expand_dims(weights, range(1, rows.ndim)) * rows, 0)
+    return einsum("bn,bn...->b...", _blocks(weights, _BLOCK), _blocks(rows, _BLOCK)).sum(0)
+
+
+def combine(rows: Float[Array, "n k"], factors: Float[Array, " k"]) -> Float[Array, " n"]:
+    """`rows @ factors`. Its gradient in `factors` sums over the rows, and does not drift."""
+    weights = jax.ShapeDtypeStruct(rows.shape[:1], rows.dtype)
+    return jax.linear_transpose(lambda weights: total(weights, rows), weights)(factors)[0]
 
 
 def binned_sum(
@@ -63,22 +81,26 @@ def mean(weights: Weights, values: Shaped[Array, "n *rest"]) -> Float[Array, "*r
     values = _masked(weights, values).astype(jnp.result_type(values, weights))
     origin = heaviest(weights, values)
     origin = jnp.where(jnp.isfinite(origin), origin, 0)
-    return origin + einsum("n,n...->...", weights, values - origin)
+    return origin + total(weights, values - origin)
 
 
 @jit
 def cov(weights: Weights, rows: Float[Array, "n d"]) -> Float[Array, "d d"]:
     centred = _masked(weights, rows) - mean(weights, rows)
-    return matmul(centred.T * weights, centred)
+    if centred.dtype != jnp.float32 or len(weights) <= LONG_SUM:
+        return matmul(centred.T * weights, centred)
+    size = max(_BLOCK, math.isqrt(len(weights)))
+    weighted = _blocks(weights[:, None] * centred, size)
+    return einsum("bni,bnj->bij", weighted, _blocks(centred, size)).sum(0)
 
 
 @jit
 def std(weights: Weights, rows: Float[Array, "n d"]) -> Float[Array, " d"]:
     centred = _masked(weights, rows) - mean(weights, rows)
     # In float32 the squares of very small or large units would leave the range.
-    unit = jax.lax.stop_gradient(matmul(weights, jnp.abs(centred)))
+    unit = jax.lax.stop_gradient(total(weights, jnp.abs(centred)))
     unit = jnp.where(unit > 0, unit, 1)
-    return unit * safe_sqrt(matmul(weights, _masked(weights, (centred / unit) ** 2)))
+    return unit * safe_sqrt(total(weights, _masked(weights, (centred / unit) ** 2)))
 
 
 @jit

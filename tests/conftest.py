@@ -31,6 +31,20 @@ def _room_for_more_programs():
 
 
 @pytest.fixture
+def compilations():
+    """The name of each program that XLA compiles, or loads, during the test."""
+    names = []
+
+    def record(event, duration, fun_name="", **_):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture
 def key():
     return jax.random.key(0)
 

@@ -1,6 +1,5 @@
 import cvxpy as cp
 import numpy as np
-import optax
 import pytest
 from moment_cases import PRIOR, TIMES, N, decay, decay_case, distance, primal
 from scipy import stats
@@ -48,13 +47,6 @@ def test_exact_match_equals_cvxpys():
     # cvxpy needs the collinear constraints orthogonalised.
     inverse = np.linalg.inv(np.linalg.qr(np.asarray(ensemble.u) - y)[1]).T * N**0.5
     assert distance(fit, primal(ensemble, constraints=lambda v: [inverse @ (v - y) == 0])[0]) < 1e-6
-
-
-@pytest.mark.parametrize("solver", [uq.nesterov(), uq.sgd(), optax.adam(0.01), optax.lbfgs()])
-def test_every_optimiser_reaches_the_same_density(case, solver):
-    for lam in (1e-1, 1e-4):
-        fit = uq.fit_moments(*case, lam=lam, solver=solver)
-        assert distance(fit, uq.fit_moments(*case, lam=lam).weights) < 1e-7
 
 
 def test_a_warm_start_from_other_nodes_saves_steps(case):

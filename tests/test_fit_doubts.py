@@ -9,8 +9,8 @@ import pytest
 from moment_cases import PRIOR, N, decay, decay_case
 
 import jaxuq as uq
-from jaxuq.moments import uncertainty
-from jaxuq.moments.arguments import as_nodes
+from jaxuq.moments.fit import Fitter
+from jaxuq.moments.nodes import as_nodes
 from jaxuq.problems import pharmacokinetics
 from jaxuq.results.prediction import Prediction
 
@@ -107,15 +107,15 @@ def test_doubts_are_the_printed_warnings():
 
 
 def test_a_replicate_that_runs_out_of_digits_takes_a_larger_lam(key, monkeypatch):
-    solve = uncertainty.solve_terms
+    solve = Fitter.__call__
 
-    def short_of_digits(ensemble, terms, lam, *rest):
-        fit = solve(ensemble, terms, lam, *rest)
-        status = fit.status if lam > 0.05 else jnp.int32(uq.Status.IMPRECISE)
+    def short_of_digits(fitter, terms, lam, *rest):
+        fit = solve(fitter, terms, lam, *rest)
+        status = fit.outcome.status if lam > 0.05 else jnp.int32(uq.Status.IMPRECISE)
         return eqx.tree_at(lambda fit: fit.outcome.status, fit, status)
 
     fit = uq.fit_moments(*decay_case(), sigma=0.01, lam=1.0)
-    monkeypatch.setattr(uncertainty, "solve_terms", short_of_digits)
+    monkeypatch.setattr(Fitter, "__call__", short_of_digits)
     lams = uq.bootstrap(fit, lambda fit: fit.lam, key=key, n=3)
     np.testing.assert_allclose([lams.lower, lams.upper], [0.09, 1])
 

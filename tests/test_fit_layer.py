@@ -97,18 +97,10 @@ def test_under_vmap_each_problem_has_its_own_status():
     assert jax.grad(lambda scale: total(scale).sum())(1.0) == pytest.approx(float(expected), 1e-5)
 
 
-def test_twenty_calls_trace_once_and_failures_still_raise():
-    traces = []
-
-    @jax.jit
-    def fit(ensemble, y):
-        traces.append(None)
-        return uq.fit_moments(ensemble, y, lam=0)
-
-    for seed in range(20):
-        ensemble, y = decay_case(seed, noise=0)
-        np.testing.assert_allclose(fit(ensemble, y).predicted, y, atol=1e-10)
-    assert len(traces) == 1
+def test_a_failure_under_jit_raises_its_status():
+    fit = jax.jit(lambda ensemble, y: uq.fit_moments(ensemble, y, lam=0))
+    ensemble, y = decay_case(noise=0)
+    np.testing.assert_allclose(fit(ensemble, y).predicted, y, atol=1e-10)
     with pytest.raises(Exception, match="INFEASIBLE"):
         jax.block_until_ready(fit(ensemble, -y))
 

@@ -87,10 +87,10 @@ def test_an_unreachable_constraint_is_named():
 
 
 def test_nesterov_takes_a_prox_too():
-    ensemble, y = decay_case()
     options = {"sigma": 0.02, "lam": 1, "loss": uq.L1()}
-    fit = uq.fit_moments(ensemble, y, solver=uq.nesterov(), **options)
-    assert distance(fit, uq.fit_moments(ensemble, y, **options).weights) < 1e-6
+    for seed in range(3):
+        fit = uq.fit_moments(*decay_case(seed), solver=uq.nesterov(), **options)
+        assert distance(fit, uq.fit_moments(*decay_case(seed), **options).weights) < 1e-6
 
 
 def test_entropy():

@@ -9,7 +9,7 @@ from jaxuq.moments.optimisers import nesterov, newton, sgd
 from jaxuq.moments.path import lam_path
 from jaxuq.moments.refine import refine
 from jaxuq.moments.result import MomentFit
-from jaxuq.moments.solve import Status
+from jaxuq.moments.status import Status
 from jaxuq.moments.stochastic import fit_stochastic
 from jaxuq.moments.target import Covariance
 from jaxuq.moments.uncertainty import bootstrap, expectation_range, monte_carlo_error

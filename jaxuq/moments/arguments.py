@@ -1,24 +1,21 @@
 """Check the arguments that the fitting functions share."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from jaxuq._checks import as_count
+from jaxuq._compiled import jit
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.moments.constraints import Constraint
-from jaxuq.moments.kernel import Nodes
 from jaxuq.moments.losses import Loss, Quadratic
-from jaxuq.moments.optimisers import as_optimiser, newton
+from jaxuq.moments.optimisers import Settings, newton
 from jaxuq.moments.problem import Terms
 from jaxuq.moments.regularisers import as_regulariser
-from jaxuq.moments.solve import Settings
 from jaxuq.moments.target import as_target
-
-
-def as_nodes(ensemble: Ensemble) -> Nodes:
-    return Nodes(ensemble.x, ensemble.filled, ensemble.weights, ensemble.ok, ensemble.model_error)
 
 
 def as_terms(
@@ -44,21 +41,23 @@ def _check_part(part: Any, kind: type, name: str, method: str, size: int) -> Non
         raise TypeError(f"`{name}` must be an instance of a {kind.__name__}, but is {part!r}.")
     message = f"`{name}` must map a vector of {size} values to one of the same length"
     try:
-        vector = jax.ShapeDtypeStruct((size,), jnp.result_type(float))
-        shape = _apply.eval_shape(part, method, vector).shape
+        shape = _shape_of(part, method, size).shape[1:]
     except (TypeError, ValueError) as error:
         raise ValueError(f"{message}: {error}") from error
     if shape != (size,):
         raise ValueError(f"{message}, but gives shape {shape}.")
 
 
-@jax.jit(static_argnums=1)
-def _apply(part: Any, method: str, vector: Any) -> Any:
-    return getattr(part, method)(vector)
+@partial(jit, static_argnames=("method", "size"))
+def _shape_of(part: Any, method: str, size: int) -> jax.Array:
+    """An empty batch of what the method returns. It is traced once, and computes nothing."""
+    return jnp.empty((0, *getattr(part, method)(jnp.zeros(size)).shape))
 
 
 def as_settings(solver: Any, max_steps: Any) -> Settings:
-    optimiser = as_optimiser(solver)
+    solver = newton() if solver is None else solver
+    if not isinstance(solver, optax.GradientTransformation):
+        raise TypeError(f"`solver` must be an Optax optimiser, such as `newton()`: got {solver!r}.")
     if max_steps is None:
-        max_steps = 1_000 if optimiser is newton() else 20_000
-    return Settings(optimiser, min(as_count(max_steps, "max_steps"), 2**24))
+        max_steps = 1_000 if solver is newton() else 20_000
+    return Settings(solver, min(as_count(max_steps, "max_steps"), 2**24))

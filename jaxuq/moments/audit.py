@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxuq._jax import matmul
+from jaxuq import _weighted
 from jaxuq.moments import sums
-from jaxuq.moments.dual import scaled_lam
 from jaxuq.moments.implicit import Found, as_found
+from jaxuq.moments.misfit import misfit_of
 from jaxuq.moments.problem import Problem, Vector
-from jaxuq.moments.solve import Status
+from jaxuq.moments.status import Status
 
+# The largest duality gap of a converged fit, as a share of its objective.
 _MOST_GAP = 0.05
 
 
@@ -25,22 +26,19 @@ class Verdict(NamedTuple):
 def audit(problem: Problem, found: Found) -> Verdict:
     lam, solution = found.choice.lam, found.choice.solution
     weights, eps = problem.node_weights(solution.scores), jnp.finfo(problem.z.dtype).eps
-    means, hard = matmul(weights, problem.z), problem.hard_columns(lam)
+    means, hard = _weighted.total(weights, problem.z), problem.hard_columns(lam)
 
-    # At the optimum the means are where the multipliers put them. Their distance is the gap.
-    optimum, ridge = as_found(problem, found), scaled_lam(problem, lam) + solution.softness
-    multipliers, residuals = (
-        optimum.multipliers + optimum.idle,
-        means + problem.offset / problem.scale,
-    )
-    if problem.terms.smooth:
-        astray = residuals + ridge * multipliers
-    else:
-        astray = means + solution.softness * multipliers - solution.anchor.means
-    astray, residuals = jnp.where(hard, 0, astray), jnp.where(hard, 0, residuals)
+    # At the optimum the density's means are those that the multipliers prefer. For the quadratic
+    # loss, the squared distance between the two is 2 λ times the duality gap.
+    optimum = as_found(problem, found)
+    multipliers = optimum.multipliers + optimum.idle
+    preferred = misfit_of(problem).preferred_means(multipliers, lam, solution.proximal)
+    astray = jnp.where(hard, 0, means + solution.softness * multipliers - preferred)
+    residuals = jnp.where(hard, 0, means + problem.offset / problem.scale)
+    ridge = problem.scaled_lam(lam) + solution.softness
     wide_gap = jnp.sum(astray**2) > _MOST_GAP * (jnp.sum(residuals**2) + ridge)
 
-    def measure() -> tuple[Array, Vector]:
+    def against_rounding() -> tuple[Array, Vector]:
         variance = sums.mean(weights, problem.z, lambda rows: (rows - means) ** 2)
         rounding = problem.noise + 3 * jnp.sqrt(eps * variance)
         miss = means - problem.nearest_exact(means)
@@ -49,7 +47,7 @@ def audit(problem: Problem, found: Found) -> Verdict:
         return imprecise, jnp.where(hard & missed, miss * problem.scale, 0)
 
     imprecise, violation = jax.lax.cond(
-        hard.any() | wide_gap, measure, lambda: (jnp.bool_(False), jnp.zeros_like(means))
+        hard.any() | wide_gap, against_rounding, lambda: (jnp.bool_(False), jnp.zeros_like(means))
     )
     status = jnp.select(
         [solution.status != Status.CONVERGED, violation.any(), imprecise],

@@ -1,5 +1,10 @@
-"""Choose λ from the data, on a path of warm-started solves."""
+"""Choose λ from the data, on a path of warm-started solves.
 
+A rule states an equation, excess(λ) = 0. The search first *descends*, dividing λ by ten until it
+is below the root or χ² can fall no further, and then finds the root in log λ.
+"""
+
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,13 +16,17 @@ from scipy.special import chdtri
 
 from jaxuq import _weighted
 from jaxuq._checks import as_scalar, require
-from jaxuq._jax import divide, matmul
+from jaxuq.moments.misfit import misfit_of
 from jaxuq.moments.problem import Problem, Scalar
-from jaxuq.moments.solve import Solution, Solver, Status
+from jaxuq.moments.solve import Solution, Solver
+from jaxuq.moments.status import Status
 
 Weights = Float[Array, " n"]
-_DECADE = 2.302585092994046
+
+_DECADE = math.log(10)
+# The limit on solves in each of the two stages.
 _MAX_SOLVES = 60
+# A root whose excess, the logarithm of a ratio, is over this was spoilt by rounding error.
 _MOST_EXCESS = 0.2
 
 
@@ -27,15 +36,19 @@ class Discrepancy(eqx.Module):
     When the least χ² of any density is near m or above it, the aim is a little above that least.
     """
 
+    def exhausted(self, problem: Problem, chi2: Scalar, room: Scalar) -> Bool[Array, ""]:
+        """Whether a lower λ is pointless, given that it can take at most `room` off χ²."""
+        return room <= 1e-3 * jnp.maximum(chi2, problem.terms.m)
+
     def excess(self, problem: Problem, weights: Weights, best: Weights) -> Scalar:
         """Rises with λ, and is zero at the λ wanted. `best` are the weights of least misfit."""
-        m, least = problem.terms.m, chi_squared(problem, best)
+        m, least = problem.terms.m, problem.chi2(best)
         aim = jnp.maximum(m, least + _margin(m) * jnp.maximum(1, least / m))
-        return jnp.log(chi_squared(problem, weights) / aim + 1e-30)
+        return jnp.log(problem.chi2(weights) / aim + 1e-30)
 
     def reached(self, problem: Problem, weights: Weights) -> Bool[Array, ""]:
         """Whether the λ wanted is certainly no lower than that of these weights."""
-        return chi_squared(problem, weights) <= problem.terms.m - _margin(problem.terms.m)
+        return problem.chi2(weights) <= problem.terms.m - _margin(problem.terms.m)
 
 
 class TargetESS(eqx.Module):
@@ -47,6 +60,9 @@ class TargetESS(eqx.Module):
         ess = as_scalar(ess, "ess")
         self.ess = require(ess >= 1, "`ess` must be at least 1.", ess)
 
+    def exhausted(self, problem: Problem, chi2: Scalar, room: Scalar) -> Bool[Array, ""]:
+        return room <= 1e-6 * chi2
+
     def excess(self, problem: Problem, weights: Weights, best: Weights) -> Scalar:
         return jnp.log(_weighted.ess(weights) / self.ess).astype(weights.dtype)
 
@@ -54,7 +70,7 @@ class TargetESS(eqx.Module):
         return _weighted.ess(weights) <= self.ess
 
 
-Rule = Discrepancy | TargetESS
+LamRule = Discrepancy | TargetESS
 
 
 class Choice(NamedTuple):
@@ -64,23 +80,13 @@ class Choice(NamedTuple):
     """The weights of the least misfit that the search met."""
     binding: Bool[Array, ""]
     """Whether the rule's equation holds. It does not when the prior, or any λ, will do."""
-
-
-def chi_squared(problem: Problem, weights: Weights) -> Scalar:
-    return 2 * problem.loss(matmul(weights, problem.z))
+    rounding: Scalar
+    """The density's relative rounding error, at the lowest λ on which the choice rests."""
 
 
 def most_chi2(m: int) -> float:
     """The 99.9% point of χ², past which a fit lies outside its error bars."""
     return float(chdtri(m, 1e-3))
-
-
-def _floor_of_chi2(problem: Problem, weights: Weights) -> Scalar:
-    """No density's χ² is less, since every node misses by this much along these weights' miss."""
-    miss = problem.offset + problem.scale * matmul(weights, problem.z)
-    along = matmul(problem.offset, miss) + matmul(problem.z, problem.scale * miss)
-    nearest = along.min(where=problem.weights > 0, initial=jnp.inf)
-    return divide(jnp.maximum(nearest, 0), jnp.linalg.norm(miss)) ** 2
 
 
 def lam_near_prior(problem: Problem) -> Scalar:
@@ -95,81 +101,31 @@ def _margin(m: int) -> float:
     return (m / 2) ** 0.5
 
 
-def choose_lam(solver: Solver, rule: Rule) -> Choice:
+def given_lam(solver: Solver, lam: Scalar, solution: Solution) -> Choice:
+    weights = solver.problem.node_weights(solution.scores)
+    return Choice(lam, solution, weights, jnp.bool_(False), solver.rounding(lam, solution))
+
+
+def choose_lam(solver: Solver, rule: LamRule) -> Choice:
     problem = solver.problem
-    m, top = problem.terms.m, jnp.log(lam_near_prior(problem)) + _DECADE
-
-    def weights_of(solution: Solution) -> Weights:
-        return problem.node_weights(solution.scores)
-
-    def descend(state: _Descent) -> _Descent:
-        log_lam = state.log_lam - _DECADE
-        solution = solver(jnp.exp(log_lam), state.solution)
-        weights = weights_of(solution)
-        room = 2 * jnp.exp(log_lam) * solver.room_to_improve(solution)
-        chi2 = chi_squared(problem, weights).astype(top.dtype)
-        at_least = room <= 1e-3 * jnp.maximum(chi2, m)
-        if isinstance(rule, TargetESS):
-            at_least = room <= 1e-6 * chi2
-        done = rule.reached(problem, weights) | at_least | (state.solves >= _MAX_SOLVES)
-        new = _Descent(log_lam, solution, done, state.solves + 1, chi2, state.chi2 - chi2, no)
-        # Running out of digits is no failure while an earlier point of the path stands.
-        keep_last = (solution.status == Status.IMPRECISE) & (state.solves > 0)
-        new = new._replace(done=done | (solution.status != Status.CONVERGED))
-        return optax.tree.where(keep_last, state._replace(done=~no, cut_short=~no), new)  # pyright: ignore
-
-    no, far = jnp.bool_(False), jnp.full_like(top, jnp.inf)
-    start = _Descent(top, solver.cold_start(jnp.exp(top)), no, jnp.int32(0), far, far, no)
-    last = jax.lax.while_loop(lambda s: ~s.done, descend, start)
-    log_lam, solution, best = last.log_lam, last.solution, weights_of(last.solution)
+    top = jnp.log(lam_near_prior(problem)) + _DECADE
+    cold = solver.cold_start(jnp.exp(top))
+    bottom = _descend(solver, rule, top, cold)
+    best = problem.node_weights(bottom.solution.scores)
     lowest = rule.excess(problem, best, best)
-    tolerance = jnp.finfo(lowest.dtype).eps ** 0.5
-    # A constraint moves the density even at λ = ∞, so the search has to find that case itself.
-    prior_will_do = rule.excess(problem, problem.weights, best) <= 0
-    prior_will_do &= problem.terms.constraint is None
-    ceiling = top - jnp.log(tolerance)
+    root = _find_root(solver, rule, top, bottom, best, lowest)
 
-    at_prior = start.solution.params.at[1:].set(0)
-
-    def narrow(state: _Root) -> _Root:
-        (low, below), (high, above) = state.low, state.high
-        secant = low - below * (high - low) / (above - below)
-        log_lam = jnp.where(jnp.isfinite(high), secant, low + _DECADE)
-        log_lam = jnp.where(prior_will_do | (log_lam > ceiling), jnp.inf, log_lam)
-        params = jnp.where(jnp.isinf(log_lam), at_prior, state.solution.params)
-        solution = solver(jnp.exp(log_lam), state.solution._replace(params=params))
-        excess = rule.excess(problem, weights_of(solution), best)
-        # The Illinois rule: halve the end that stays, or the secant may never move it.
-        halve = jnp.where(excess * state.excess > 0, 0.5, 1).astype(excess.dtype)
-        point = jnp.stack([log_lam, excess])
-        low = jnp.where(excess < 0, point, jnp.stack([low, below * halve]))
-        high = jnp.where(excess < 0, jnp.stack([high, above * halve]), point)
-        return _Root(log_lam, solution, excess, low, high, state.solves + 1)
-
-    def unfinished(state: _Root) -> Array:
-        open_bracket = (jnp.abs(state.excess) > tolerance) & (
-            state.high[0] - state.low[0] > tolerance
-        )
-        sound = (state.solution.status == Status.CONVERGED) & (state.solves < _MAX_SOLVES)
-        wanted = ((lowest < 0) & open_bracket) | prior_will_do
-        return wanted & sound & jnp.isfinite(state.log_lam)
-
-    low, high = jnp.stack([log_lam, lowest]), jnp.full(2, jnp.inf, lowest.dtype)
-    root = _Root(log_lam, solution, lowest, low, high, jnp.int32(0))
-    root = jax.lax.while_loop(unfinished, narrow, root)
     binding = (lowest < 0) & jnp.isfinite(root.log_lam)
-    # Rounding shows as a bracket that closes away from the aim, or as a path that ends while χ² is
-    # too high and still falling fast, so that its end says nothing of the least χ².
+    # Rounding error makes the excess jump, and the bracket then closes on a jump and not a root.
     spoilt = binding & (jnp.abs(root.excess) > _MOST_EXCESS)
     if isinstance(rule, Discrepancy):
-        spoilt |= last.cut_short & (last.chi2 > m) & (last.fall > 2 * _margin(m) * last.chi2 / m)
-        if problem.terms.smooth:
-            # A solver that has stalled also looks like one that has reached the least χ².
-            unproven = _floor_of_chi2(problem, best) < jnp.minimum(m, last.chi2 / 4)
-            spoilt |= (last.chi2 > most_chi2(m)) & unproven
+        spoilt |= _least_chi2_unknown(problem, bottom, best)
     status = root.solution.status
     status = jnp.where(spoilt & (status == Status.CONVERGED), Status.IMPRECISE.value, status)
-    return Choice(jnp.exp(root.log_lam), root.solution._replace(status=status), best, binding)
+    rounding = solver.rounding(jnp.exp(bottom.log_lam), bottom.solution)
+    rounding = jnp.where(bottom.cut_short, jnp.inf, rounding)
+    solution = root.solution._replace(status=status)
+    return Choice(jnp.exp(root.log_lam), solution, best, binding, rounding)
 
 
 class _Descent(NamedTuple):
@@ -181,7 +137,29 @@ class _Descent(NamedTuple):
     fall: Scalar
     """How much the last decade of λ took off χ²."""
     cut_short: Array
-    """Whether the next solve ran out of digits."""
+    """Whether the next solve was spoilt by rounding error."""
+
+
+def _descend(solver: Solver, rule: LamRule, top: Scalar, cold: Solution) -> _Descent:
+    """Lower log λ from `top`, a decade at a time."""
+    problem, no = solver.problem, jnp.bool_(False)
+
+    def step(last: _Descent) -> _Descent:
+        log_lam = last.log_lam - _DECADE
+        solution = solver(jnp.exp(log_lam), last.solution)
+        weights = problem.node_weights(solution.scores)
+        chi2 = problem.chi2(weights).astype(top.dtype)
+        room = 2 * jnp.exp(log_lam) * problem.room_to_improve(solution.scores)
+        done = rule.reached(problem, weights) | rule.exhausted(problem, chi2, room)
+        done |= (last.solves >= _MAX_SOLVES) | (solution.status != Status.CONVERGED)
+        new = _Descent(log_lam, solution, done, last.solves + 1, chi2, last.chi2 - chi2, no)
+        # An imprecise solve is no failure while an earlier point of the path stands.
+        keep_last = (solution.status == Status.IMPRECISE) & (last.solves > 0)
+        return optax.tree.where(keep_last, last._replace(done=~no, cut_short=~no), new)  # pyright: ignore
+
+    far = jnp.full_like(top, jnp.inf)
+    start = _Descent(top, cold, no, jnp.int32(0), far, far, no)
+    return jax.lax.while_loop(lambda descent: ~descent.done, step, start)
 
 
 class _Root(NamedTuple):
@@ -189,5 +167,56 @@ class _Root(NamedTuple):
     solution: Solution
     excess: Scalar
     low: Float[Array, "2"]
+    """The bracket's lower end, as (log λ, excess)."""
     high: Float[Array, "2"]
+    """Its upper end, which is infinite until a positive excess is met."""
     solves: Array
+
+
+def _find_root(
+    solver: Solver, rule: LamRule, top: Scalar, bottom: _Descent, best: Weights, lowest: Scalar
+) -> _Root:
+    """Climb from `bottom`, whose excess is `lowest`, to a bracket, and close it by regula falsi."""
+    problem, tolerance = solver.problem, jnp.finfo(lowest.dtype).eps ** 0.5
+    # A constraint moves the density even at λ = ∞, so there the search must climb to find out.
+    prior_will_do = rule.excess(problem, problem.weights, best) <= 0
+    prior_will_do &= problem.terms.constraint is None
+    # Above this λ the loss moves the density by less than the tolerance, so λ counts as ∞.
+    ceiling = top - jnp.log(tolerance)
+    at_prior = (
+        jnp.zeros_like(bottom.solution.params).at[0].set(problem.terms.regulariser.prior_score)
+    )
+
+    def step(state: _Root) -> _Root:
+        (low, below), (high, above) = state.low, state.high
+        secant = low - below * (high - low) / (above - below)
+        log_lam = jnp.where(jnp.isfinite(high), secant, low + _DECADE)
+        log_lam = jnp.where(prior_will_do | (log_lam > ceiling), jnp.inf, log_lam)
+        params = jnp.where(jnp.isinf(log_lam), at_prior, state.solution.params)
+        solution = solver(jnp.exp(log_lam), state.solution._replace(params=params))
+        excess = rule.excess(problem, problem.node_weights(solution.scores), best)
+        # The Illinois rule: halve the excess at the end that stays, or it may never move.
+        halve = jnp.where(excess * state.excess > 0, 0.5, 1).astype(excess.dtype)
+        point = jnp.stack([log_lam, excess])
+        low = jnp.where(excess < 0, point, jnp.stack([low, below * halve]))
+        high = jnp.where(excess < 0, jnp.stack([high, above * halve]), point)
+        return _Root(log_lam, solution, excess, low, high, state.solves + 1)
+
+    def unfinished(state: _Root) -> Array:
+        unsolved = (jnp.abs(state.excess) > tolerance) & (state.high[0] - state.low[0] > tolerance)
+        sound = (state.solution.status == Status.CONVERGED) & (state.solves < _MAX_SOLVES)
+        wanted = ((lowest < 0) & unsolved) | prior_will_do
+        return wanted & sound & jnp.isfinite(state.log_lam)
+
+    low, high = jnp.stack([bottom.log_lam, lowest]), jnp.full(2, jnp.inf, lowest.dtype)
+    start = _Root(bottom.log_lam, bottom.solution, lowest, low, high, jnp.int32(0))
+    return jax.lax.while_loop(unfinished, step, start)
+
+
+def _least_chi2_unknown(problem: Problem, bottom: _Descent, best: Weights) -> Bool[Array, ""]:
+    """Whether a high χ² at the end of the descent may be due to rounding, and not to the data."""
+    m, chi2 = problem.terms.m, bottom.chi2
+    still_falling = bottom.cut_short & (chi2 > m) & (bottom.fall > 2 * _margin(m) * chi2 / m)
+    # A stalled solver looks like one at the least χ², so calling data inconsistent takes a proof.
+    unproven = misfit_of(problem).chi2_floor(best) < jnp.minimum(m, chi2 / 4)
+    return still_falling | ((chi2 > most_chi2(m)) & unproven)

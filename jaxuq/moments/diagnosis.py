@@ -4,12 +4,12 @@ import numpy as np
 
 from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
-from jaxuq.moments.choose import Discrepancy, Rule, most_chi2
+from jaxuq.moments.choose import Discrepancy, LamRule, most_chi2
 from jaxuq.moments.kernel import Outcome
 from jaxuq.moments.problem import Terms
-from jaxuq.moments.solve import Status
+from jaxuq.moments.status import Status
 from jaxuq.results.distribution import Distribution
-from jaxuq.results.report import Report, Table, describe_inputs, few_nodes
+from jaxuq.results.report import Report, Table, describe_inputs, effective_nodes, few_nodes
 
 _MOST_NAMED = 5
 _MOST_ROWS = 40
@@ -39,19 +39,17 @@ def failure(terms: Terms, outcome: Outcome) -> str:
             f"and the error bars. A narrow population may just lack nodes. {_REFINE}"
         )
     if status == Status.COLLAPSED:
-        ess = 1 / np.sum(np.asarray(outcome.weights) ** 2)
+        ess = effective_nodes(outcome.weights)
         return f"Fitting within the error bars leaves {ess:.1f} effective nodes. {_REFINE}"
-    dtype = outcome.weights.dtype
-    x64 = ' Turn on x64: `jax.config.update("jax_enable_x64", True)`.' * (dtype.itemsize < 8)
     if status == Status.MAX_STEPS:
         return (
             f"The fit did not converge in {int(outcome.steps)} steps; the duality gap is "
-            f"{float(outcome.gap):.3g}. Raise `max_steps` or `lam`, or use `solver=newton()`.{x64}"
+            f"{float(outcome.gap):.3g}. Raise `max_steps` or `lam`, or use `solver=newton()`."
         )
     if status == Status.IMPRECISE:
         return (
-            f"The fit did not converge: {dtype} has too few digits for it. A larger `lam` or a "
-            f"narrower prior needs fewer.{x64}"
+            "The fit did not converge: its rounding error is too large. A larger `lam` or a "
+            "narrower prior lowers it. Only an eager call can work in float64 on float32 nodes."
         )
     return "`y` must be finite, and `lam` must not be negative or NaN."
 
@@ -64,14 +62,14 @@ def _worst(labels: tuple[str, ...], misses: np.ndarray, unit: str) -> str:
 
 
 def doubts(
-    ensemble: Ensemble, terms: Terms, rule: Rule | None, outcome: Outcome
+    ensemble: Ensemble, terms: Terms, rule: LamRule | None, outcome: Outcome
 ) -> tuple[str, ...]:
     of_inputs = describe_inputs(ensemble, outcome.weights)[1]
     return (*_doubts_of_solve(ensemble, terms, rule, outcome), *of_inputs)
 
 
 def _doubts_of_solve(
-    ensemble: Ensemble, terms: Terms, rule: Rule | None, outcome: Outcome
+    ensemble: Ensemble, terms: Terms, rule: LamRule | None, outcome: Outcome
 ) -> list[str]:
     found = [] if outcome.status == Status.CONVERGED else [failure(terms, outcome)]
     by_errors = isinstance(rule, Discrepancy)
@@ -85,7 +83,7 @@ def _doubts_of_solve(
     return found + few_nodes(ensemble, outcome.weights)
 
 
-def describe(fit: Distribution, terms: Terms, rule: Rule | None, outcome: Outcome) -> Report:
+def describe(fit: Distribution, terms: Terms, rule: LamRule | None, outcome: Outcome) -> Report:
     target, residuals = terms.target, np.asarray(outcome.residuals)
     measured, errors = np.asarray(target.y), np.asarray(target.standard_errors)
     shown = np.sort(np.argsort(-np.abs(residuals), kind="stable")[:_MOST_ROWS])
@@ -102,7 +100,7 @@ def describe(fit: Distribution, terms: Terms, rule: Rule | None, outcome: Outcom
     headline = (
         f"Moment fit to {terms.m} averages: {Status(int(outcome.status)).name.lower()}, "
         f"λ = {float(outcome.lam):.3g}{chosen}, {misfit}, "
-        f"effective sample size {float(fit.ess):,.0f} of {len(outcome.weights):,}"
+        f"effective sample size {effective_nodes(outcome.weights):,.0f} of {len(outcome.weights):,}"
     )
     inputs, notes = describe_inputs(fit.ensemble, outcome.weights)
     if isinstance(target.statistics, Summary):

@@ -10,16 +10,20 @@ from jaxtyping import Array, Float
 
 from jaxuq._checks import as_scalar, as_vector, is_traced, require
 from jaxuq.ensemble.ensemble import Ensemble
-from jaxuq.moments.arguments import as_nodes, as_settings, as_terms
-from jaxuq.moments.choose import Discrepancy, Rule
+from jaxuq.moments.arguments import as_settings, as_terms
+from jaxuq.moments.choose import Discrepancy, LamRule
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.diagnosis import failure
 from jaxuq.moments.kernel import fit_kernel
 from jaxuq.moments.losses import Loss
+from jaxuq.moments.misfit import is_quadratic
+from jaxuq.moments.nodes import as_nodes, without_padding
+from jaxuq.moments.optimisers import Settings
 from jaxuq.moments.path import cross_validate
+from jaxuq.moments.precision import call_kernel, can_widen
 from jaxuq.moments.problem import Scalar, Terms
 from jaxuq.moments.result import MomentFit
-from jaxuq.moments.solve import Settings, Status
+from jaxuq.moments.status import Status
 from jaxuq.moments.target import Covariance
 
 
@@ -53,7 +57,8 @@ def fit_moments(
     """Find the density ρ, relative to the prior, that is flattest for its misfit.
 
     It minimises ½ E[ρ²] + loss((A E[ρ u] - y) / sigma) / lam, with expectations under the prior
-    (Villalón, Yang and Sing Long 2024). It works under `jit`, `vmap`, `grad` and `jacfwd`.
+    (Villalón, Yang and Sing Long 2024). It works under `jit`, `vmap`, `grad` and `jacfwd`. An eager
+    call on float32 nodes works in float64 where it needs to, and returns float32.
 
     Args:
         ensemble: nodes of the prior, with the model's outputs u.
@@ -90,22 +95,59 @@ def moment_cost(
     """
     means = means if isinstance(means, Covariance) else as_vector(means, "means")
     fit = fit_moments(ensemble, means, lam=0, regulariser=regulariser, throw=False)
-    reachable = fit.status != Status.INFEASIBLE
-    return jnp.where(reachable, checked(fit, unless=~reachable).objective, jnp.inf)
+    infeasible = fit.status == Status.INFEASIBLE
+    return jnp.where(infeasible, jnp.inf, checked(fit, unless=infeasible).objective)
 
 
 def solve_terms(
-    ensemble: Ensemble, terms: Terms, lam: Scalar | Rule, settings: Settings, start: Any = None
+    ensemble: Ensemble, terms: Terms, lam: Scalar | LamRule, settings: Settings, start: Any = None
 ) -> MomentFit:
     """`fit_moments`, for arguments that are already checked."""
-    if start is not None:
-        if not isinstance(start, MomentFit) or _columns(start.ensemble, start.terms) != _columns(
-            ensemble, terms
-        ):
-            raise ValueError("`start` must be an earlier fit of the same averages and constraint.")
-        start = start.outcome.score
-    outcome = fit_kernel(as_nodes(ensemble), terms, lam, start, settings)
-    return MomentFit(ensemble, terms, lam if isinstance(lam, Rule) else None, outcome)
+    if start is not None and not (
+        isinstance(start, MomentFit)
+        and _columns(start.ensemble, start.terms) == _columns(ensemble, terms)
+    ):
+        raise ValueError("`start` must be an earlier fit of the same averages and constraint.")
+    return Fitter(ensemble, settings)(terms, lam, start)
+
+
+class Fitter:
+    """Fits on one ensemble. It pads the nodes, and chooses the precision.
+
+    An eager fit tries float32, which is faster, and is done again in float64 unless it is
+    accurate. After that, so are all the later fits.
+    """
+
+    def __init__(self, ensemble: Ensemble, settings: Settings) -> None:
+        self.ensemble, self.nodes = ensemble, as_nodes(ensemble)
+        self.settings, self.widen = settings, False
+
+    def __call__(
+        self, terms: Terms, lam: Scalar | LamRule, start: MomentFit | None = None
+    ) -> MomentFit:
+        arguments = (
+            self.nodes,
+            terms,
+            lam,
+            None if start is None else start.outcome.score,
+            self.settings,
+        )
+        may_widen = can_widen(self.nodes.u, arguments)
+        # Without whitening the condition number is squared, which float32 can seldom afford.
+        self.widen |= may_widen and not is_quadratic(terms)
+        outcome, accurate = call_kernel(fit_kernel, *arguments, widen=self.widen)
+        if may_widen and not self.widen and not accurate:
+            self.widen = True
+            outcome, _ = call_kernel(fit_kernel, *arguments, widen=True)
+        outcome = outcome._replace(weights=without_padding(outcome.weights, len(self.ensemble.u)))
+        rule = lam if isinstance(lam, LamRule) else None
+        return MomentFit(self.ensemble, terms, rule, outcome, self.settings)
+
+
+def settings_for_refits(fit: MomentFit) -> Settings:
+    """The fit's own solver, with at least the default number of steps."""
+    default = as_settings(fit.solver, None)
+    return default._replace(max_steps=max(default.max_steps, fit.settings.max_steps))
 
 
 def checked(fit: MomentFit, unless: Any = False) -> MomentFit:
@@ -116,8 +158,8 @@ def checked(fit: MomentFit, unless: Any = False) -> MomentFit:
         status = eqx.branched_error_if(fit.status, failed, fit.status, messages)
         # Every output waits for the check, and sharded weights stay where they are.
         outcome = jax.tree.map(lambda leaf: jnp.where(status < 0, 0, leaf), fit.outcome)
-        return MomentFit(fit.ensemble, fit.terms, fit.rule, outcome)
-    status = int(fit.status)
+        return MomentFit(fit.ensemble, fit.terms, fit.rule, outcome, fit.settings)
+    status = fit.status
     if status == Status.CONVERGED or unless:
         return fit
     message = failure(*jax.lax.stop_gradient((fit.terms, fit.outcome)))
@@ -127,20 +169,23 @@ def checked(fit: MomentFit, unless: Any = False) -> MomentFit:
     raise (InfeasibleError if unreachable else FitError)(message, fit)
 
 
-_ADVICE = "Call `fit_moments` outside `jit` and `vmap` for the cause, or pass `throw=False`."
+_ADVICE = (
+    "Call `fit_moments` outside `jit` and `vmap` for the cause, or pass `throw=False`. Under a "
+    "transformation a fit has only the precision of its ensemble, and float32 may need x64."
+)
 
 
 def _columns(ensemble: Ensemble, terms: Terms) -> tuple[int, int]:
     return terms.m, 0 if terms.constraint is None else ensemble.u.shape[1]
 
 
-def _as_lam(lam: Any, terms: Terms) -> Scalar | Rule:
+def _as_lam(lam: Any, terms: Terms) -> Scalar | LamRule:
     if lam is None and terms.target.sigma is None:
         raise ValueError(
             "Give error bars as `sigma`, so that λ can be chosen from them, or give `lam`. "
             "`lam=0` matches `y` exactly."
         )
-    if lam is None or isinstance(lam, Rule):
+    if lam is None or isinstance(lam, LamRule):
         return Discrepancy() if lam is None else lam
     if not is_traced(lam) and isinstance(lam, int | float):
         require(lam >= 0, f"`lam` must not be negative or NaN, but is {lam}.", lam)

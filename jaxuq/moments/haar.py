@@ -1,11 +1,12 @@
 """The finite-dimensional problem on Haar wavelets."""
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxuq import _weighted
 from jaxuq._checks import as_count
+from jaxuq._compiled import filter_jit
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.priors.base import Prior
 
@@ -35,16 +36,23 @@ def haar_average(ensemble: Ensemble, level: int) -> Ensemble:
     prior, level = ensemble.prior, as_count(level, "level", minimum=0)
     if (bits := (level + 1) * prior.dim) > MAX_CELLS_LOG2:
         raise ValueError(f"`level` asks for 2^{bits} cells. The limit is 2^{MAX_CELLS_LOG2}.")
-    cells = _cells(prior, jnp.where(ensemble.ok[:, None], ensemble.x, 0), 2 ** (level + 1))
-    mass = jax.ops.segment_sum(ensemble.weights, cells, 2**bits)[:, None]
-    totals = jax.ops.segment_sum(ensemble.weights[:, None] * ensemble.filled, cells, 2**bits)
-    means = totals / jnp.where(mass > 0, mass, 1)
-    model = _CellMeans(prior, jnp.where(mass > 0, means, jnp.nan), 2 ** (level + 1))
-    averaged = Ensemble(
-        ensemble.x, means[cells], ensemble.weights, prior=prior, model=model, max_dropped=1
+    model, u = _average(
+        prior, ensemble.x, ensemble.filled, ensemble.weights, ensemble.ok, 2 ** (level + 1)
     )
-    failures = (ensemble.ok, ensemble.dropped_mass)
-    return eqx.tree_at(lambda e: (e.ok, e.dropped_mass), averaged, failures)
+    averaged = Ensemble(ensemble.x, u, ensemble.weights, prior=prior, model=model, max_dropped=1)
+    return eqx.tree_at(lambda e: e.dropped_mass, averaged, ensemble.dropped_mass)
+
+
+@filter_jit
+def _average(
+    prior: Prior, x: Array, u: Array, weights: Array, ok: Array, side: int
+) -> tuple[_CellMeans, Float[Array, "n q"]]:
+    cells = _cells(prior, jnp.where(ok[:, None], x, 0), side)
+    mass = _weighted.binned_sum(weights, cells, side**prior.dim)[:, None]
+    totals = _weighted.binned_sum(weights[:, None] * u, cells, side**prior.dim)
+    means = totals / jnp.where(mass > 0, mass, 1)
+    model = _CellMeans(prior, jnp.where(mass > 0, means, jnp.nan), side)
+    return model, jnp.where(ok[:, None], means[cells], jnp.nan)
 
 
 def _cells(prior: Prior, x: Float[Array, "n d"], side: int) -> Int[Array, " n"]:

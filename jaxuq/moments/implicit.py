@@ -1,4 +1,8 @@
-"""Differentiate a fit at its optimum, by the implicit function theorem."""
+"""Differentiate a fit at its optimum, by the implicit function theorem.
+
+The unknown is a *shift* s of (log λ, η, variables) from the point that the solver found. The
+optimality conditions F(s, inputs) = 0 hold at s = 0, so ds = -(∂F/∂s)⁻¹ (∂F/∂inputs) d inputs.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +10,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxuq import _weighted
 from jaxuq._jax import matmul
-from jaxuq.moments.choose import Choice, Rule
-from jaxuq.moments.dual import Scores, scaled_lam
+from jaxuq.moments.choose import Choice, LamRule
+from jaxuq.moments.dual import Scores
+from jaxuq.moments.misfit import Proximal, misfit_of
 from jaxuq.moments.problem import Problem, Scalar, Vector
+from jaxuq.moments.solve import split_multipliers
 from jaxuq.moments.whitening import Basis
 
 
@@ -17,7 +24,7 @@ class Inputs(NamedTuple):
     """What the optimum depends on. `lam` is a number, or the rule that chose it."""
 
     problem: Problem
-    lam: Scalar | Rule
+    lam: Scalar | LamRule
 
 
 class Found(NamedTuple):
@@ -56,14 +63,14 @@ def _optimum_jvp(primals: tuple[Inputs, Found], tangents: tuple[Inputs, Found]) 
     def optimum(inputs: Inputs) -> Optimum:
         return _shifted(_solve_for_shift(inputs, found), inputs, found)
 
-    return jax.jvp(optimum, (inputs,), (tangents[0],))
+    # The values come from the function itself. `vmap` fixes which of its outputs are batched, and
+    # along which axis, before an outer `grad` runs this rule, and the two must agree.
+    return differentiable(inputs, found), jax.jvp(optimum, (inputs,), (tangents[0],))[1]
 
 
 def as_found(problem: Problem, found: Found) -> Optimum:
-    (lam, solution, *_), basis = found.choice, found.basis
-    ridge = jnp.where(lam > 0, scaled_lam(problem, lam) + solution.softness, jnp.inf)
-    idle = -basis.null_part(problem.offset / problem.scale) / ridge
-    multipliers = matmul(basis.live, solution.params[1:])
+    lam, solution = found.choice.lam, found.choice.solution
+    multipliers, idle = split_multipliers(problem, found.basis, lam, solution)
     return Optimum(lam, solution.params[0], multipliers, idle, solution.scores)
 
 
@@ -72,9 +79,9 @@ def _shifted(shift: Array, inputs: Inputs, found: Found) -> Optimum:
     problem, frozen = inputs.problem, jax.lax.stop_gradient(inputs.problem)
     lam, eta, multipliers, idle, scores = as_found(frozen, found)
     moved, moved_idle = matmul(found.basis.live, shift[2:]), matmul(found.basis.null, shift[2:])
-    scores += shift[1] + matmul(problem.z, moved)
+    scores += shift[1] + _weighted.combine(problem.z, moved)
     scores += matmul(problem.z - frozen.z, multipliers + idle + moved_idle)
-    if isinstance(inputs.lam, Rule):
+    if isinstance(inputs.lam, LamRule):
         lam = jnp.where(found.choice.binding, jnp.minimum(lam, _huge(lam)) * jnp.exp(shift[0]), lam)
     else:
         lam = inputs.lam
@@ -86,23 +93,19 @@ def _huge(like: Array) -> float:
 
 
 def _conditions(shift: Array, inputs: Inputs, found: Found) -> Array:
-    """Zero at the optimum: the rule for λ holds, the mass is one, and the prox is at rest."""
+    """Zero at the optimum: the rule for λ holds, the mass is one, and ξ is -∇G(means)."""
     problem, basis, choice = inputs.problem, found.basis, found.choice
     point = _shifted(shift, inputs, found)
     mass = problem.weights * problem.terms.regulariser.density(point.scores)
     multipliers = point.multipliers + point.idle
-    means = matmul(mass, problem.z) + choice.solution.softness * multipliers
-    if problem.terms.smooth:
-        misses = means + problem.offset / problem.scale
-        misses += scaled_lam(problem, point.lam) * multipliers
-    else:
-        step = choice.solution.anchor.step
-        misses = means - problem.prox(means - step * multipliers, step, point.lam)
+    means = _weighted.total(mass, problem.z) + choice.solution.softness * multipliers
+    proximal = Proximal(means, choice.solution.proximal.step)
+    misses = means - misfit_of(problem).preferred_means(multipliers, point.lam, proximal)
     # In an exact fit the idle multipliers are arbitrary, so they stay at zero.
     free = basis.is_live | (choice.lam > 0)
     misses = jnp.where(free, matmul(misses, basis.live + basis.null), shift[2:])
     for_lam = shift[0]
-    if isinstance(inputs.lam, Rule):
+    if isinstance(inputs.lam, LamRule):
         excess = inputs.lam.excess(problem, mass / mass.sum(), choice.best)
         for_lam = jnp.where(choice.binding, excess, for_lam)
     return jnp.concatenate([jnp.stack([for_lam, mass.sum() - 1]), misses])

@@ -9,23 +9,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq import _weighted
+from jaxuq._compiled import jit
 from jaxuq._jax import divide, matmul
 from jaxuq.moments.audit import Verdict, audit
-from jaxuq.moments.choose import Choice, Discrepancy, Rule, chi_squared, choose_lam, most_chi2
+from jaxuq.moments.choose import Choice, Discrepancy, LamRule, choose_lam, given_lam, most_chi2
 from jaxuq.moments.implicit import Found, Inputs, Optimum, differentiable, scores_of
+from jaxuq.moments.misfit import misfit_of
+from jaxuq.moments.nodes import Nodes
+from jaxuq.moments.optimisers import Settings
+from jaxuq.moments.precision import cast
 from jaxuq.moments.problem import Problem, Scalar, Terms, Vector
-from jaxuq.moments.solve import Settings, Solver, Status
-from jaxuq.moments.whitening import Basis, whiten
+from jaxuq.moments.solve import Solver
+from jaxuq.moments.status import Status
 
 FEWEST_NODES = 5
-
-
-class Nodes(NamedTuple):
-    x: Float[Array, "n d"]
-    u: Float[Array, "n q"]
-    weights: Float[Array, " n"]
-    ok: Bool[Array, " n"]
-    model_error: Any
+# A fit is accurate if `Solver.rounding` is below this. It overstates the error some 30-fold.
+_MOST_ROUNDING = 0.03
 
 
 class Score(eqx.Module):
@@ -56,34 +55,61 @@ class Outcome(NamedTuple):
     steps: Int[Array, ""]
 
 
-@partial(jax.jit, static_argnames="settings")
+@partial(jit, static_argnames=("settings", "widen"))
 def fit_kernel(
-    nodes: Nodes, terms: Terms, lam: Scalar | Rule, start: Score | None, settings: Settings
-) -> Outcome:
+    nodes: Nodes,
+    terms: Terms,
+    lam: Scalar | LamRule,
+    start: Score | None,
+    settings: Settings,
+    widen: bool,
+) -> tuple[Outcome, Bool[Array, ""]]:
+    """The outcome, in the nodes' type, and whether more precision could not change it."""
     dtype = nodes.u.dtype
-    lam = lam if isinstance(lam, Rule) else lam.astype(dtype)
+    if widen:
+        nodes, terms, lam, start = cast((nodes, terms, lam, start), jnp.float64)
+    lam = lam if isinstance(lam, LamRule) else lam.astype(nodes.u.dtype)
     valid, terms, lam = _make_harmless(terms, lam)
-    exact = jnp.bool_(False) if isinstance(lam, Rule) else lam == 0
-    problem = Problem.build(terms, *nodes[:4], exact=exact, model_error=nodes.model_error)
-    basis = whiten(problem)
-    choice, verdict = _search(*jax.lax.stop_gradient((problem, basis, lam, start)), settings)
-    optimum = differentiable(Inputs(problem, lam), Found(choice, basis))
-    outcome = outcome_of(nodes, problem, optimum, choice, verdict)
-    status = outcome.status
-    if isinstance(lam, Discrepancy):
-        fine = status == Status.CONVERGED
-        collapsed = (_weighted.ess(outcome.weights) < FEWEST_NODES) & jnp.isfinite(choice.lam)
-        status = jnp.where(fine & collapsed, Status.COLLAPSED.value, status)
-        inconsistent = outcome.least_chi2 > most_chi2(terms.m)
-        status = jnp.where(fine & inconsistent, Status.INCONSISTENT.value, status)
-    return outcome._replace(status=jnp.where(valid, status, Status.INVALID.value))
+    exact = jnp.bool_(False) if isinstance(lam, LamRule) else lam == 0
+    problem = Problem.build(terms, nodes, exact=exact)
+    found, verdict = _search(*jax.lax.stop_gradient((problem, lam, start)), settings)
+    optimum = differentiable(Inputs(problem, lam), found)
+    outcome = outcome_of(nodes, problem, optimum, found.choice, verdict)
+    accurate = (outcome.status == Status.CONVERGED) & (found.choice.rounding < _MOST_ROUNDING)
+    status = _judge_discrepancy(terms, outcome) if isinstance(lam, Discrepancy) else outcome.status
+    outcome = outcome._replace(status=jnp.where(valid, status, Status.INVALID.value))
+    return narrowed(outcome, nodes, terms, dtype) if widen else outcome, accurate
+
+
+def narrowed(outcome: Outcome, nodes: Nodes, terms: Terms, dtype: Any) -> Outcome:
+    """An outcome in a shorter type.
+
+    The score is centred afresh, on the fitted means. About the prior's means, which may be far
+    away, its terms would be large and would cancel.
+    """
+    score = outcome.score
+    means = _weighted.total(outcome.weights, terms.columns(nodes.x, nodes.u))
+    centre = jax.lax.stop_gradient(means).astype(dtype).astype(means.dtype)
+    level = score.level + scores_of(
+        terms.standardise(centre - score.centre), score.slopes, score.idle
+    )
+    return cast(outcome._replace(score=Score(centre, level, score.slopes, score.idle)), dtype)
+
+
+def _judge_discrepancy(terms: Terms, outcome: Outcome) -> Int[Array, ""]:
+    """A λ from the error bars promises a fit within them, that rests on enough nodes."""
+    collapsed = (_weighted.ess(outcome.weights) < FEWEST_NODES) & jnp.isfinite(outcome.lam)
+    return jnp.select(
+        [outcome.status != Status.CONVERGED, outcome.least_chi2 > most_chi2(terms.m), collapsed],
+        [outcome.status, Status.INCONSISTENT.value, Status.COLLAPSED.value],
+    ).astype(jnp.int32)
 
 
 def _make_harmless(terms: Terms, lam: Any) -> tuple[Array, Terms, Any]:
     """Replace a target or λ that is invalid, so that no NaN reaches a shared gradient."""
     y = terms.target.y
     valid = jnp.isfinite(y).all()
-    if not isinstance(lam, Rule):
+    if not isinstance(lam, LamRule):
         valid &= lam >= 0
         # λ must not depend on y here, or a `vmap` over targets would whiten once for each.
         lam = jnp.where(lam >= 0, lam, jnp.inf)
@@ -91,16 +117,15 @@ def _make_harmless(terms: Terms, lam: Any) -> tuple[Array, Terms, Any]:
 
 
 def _search(
-    problem: Problem, basis: Basis, lam: Any, start: Score | None, settings: Settings
-) -> tuple[Choice, Verdict]:
+    problem: Problem, lam: Any, start: Score | None, settings: Settings
+) -> tuple[Found, Verdict]:
     def choose(solver: Solver, lam: Any, start: Score | None) -> Choice:
-        if isinstance(lam, Rule):
+        if isinstance(lam, LamRule):
             return choose_lam(solver, lam)
         solution = solver.cold_start(lam)
         if start is not None:
             solution = solution._replace(params=_warm_params(solver, start, solution.params))
-        solution = solver(lam, solution)
-        return Choice(lam, solution, solver.problem.node_weights(solution.scores), jnp.bool_(False))
+        return given_lam(solver, lam, solver(lam, solution))
 
     def search(solver: Solver, lam: Any, start: Score | None) -> tuple[Choice, Verdict]:
         choice = choose(solver, lam, start)
@@ -109,7 +134,9 @@ def _search(
     if jax.default_backend() == "cpu":
         # A batch would wait for its slowest member at every step, and fall out of the cache.
         search = jax.custom_batching.sequential_vmap(search)
-    return search(Solver(problem, basis, settings), lam, start)
+    solver = Solver(problem, settings)
+    choice, verdict = search(solver, lam, start)
+    return Found(choice, solver.basis), verdict
 
 
 def _warm_params(solver: Solver, start: Score, cold: Array) -> Array:
@@ -125,27 +152,27 @@ def outcome_of(
 ) -> Outcome:
     terms, lam, regulariser = problem.terms, optimum.lam, problem.terms.regulariser
     # A failed solve may leave no density at all.
-    usable = matmul(problem.weights, regulariser.density(optimum.scores)) > 0
+    usable = _weighted.total(problem.weights, regulariser.density(optimum.scores)) > 0
     scores = jnp.where(usable, optimum.scores, regulariser.prior_score)
     weights = problem.node_weights(scores)
-    means = matmul(weights, problem.z)
-    density = regulariser.density(scores) / matmul(problem.weights, regulariser.density(scores))
-    roughness = matmul(problem.weights, regulariser(density))
+    means = _weighted.total(weights, problem.z)
+    density = regulariser.density(scores) / _weighted.total(
+        problem.weights, regulariser.density(scores)
+    )
+    roughness = _weighted.total(problem.weights, regulariser(density))
 
     def loss_over_lam(means: Vector) -> Scalar:
         return divide(problem.loss(means), jnp.where(jnp.isfinite(lam), lam, 0))
 
-    # The gap is the sum of two Fenchel-Young gaps: the regulariser's, and G's.
-    multipliers, preferred = optimum.multipliers + optimum.idle, choice.solution.anchor.means
-    if terms.smooth:
-        residuals = -jnp.where(jnp.isfinite(lam), lam, 0) * multipliers / problem.scale
-        preferred = jnp.where(
-            jnp.isfinite(lam), (residuals - problem.offset) / problem.scale, means
-        )
-    gap = roughness + matmul(problem.weights, regulariser.conjugate(scores) - density * scores)
+    # The duality gap is the sum of two Fenchel-Young gaps: the regulariser's, and the misfit's.
+    multipliers = optimum.multipliers + optimum.idle
+    preferred = misfit_of(problem).preferred_means(multipliers, lam, choice.solution.proximal)
+    gap = roughness + _weighted.total(
+        problem.weights, regulariser.conjugate(scores) - density * scores
+    )
     gap += loss_over_lam(means) - loss_over_lam(preferred) + matmul(multipliers, means - preferred)
 
-    target, predicted = terms.target, matmul(weights, nodes.u)
+    target, predicted = terms.target, _weighted.total(weights, nodes.u)
     if target.of_inputs:
         predicted = _weighted.mean(weights, nodes.x)
     predicted = predicted if target.A is None else matmul(target.A, predicted)
@@ -158,7 +185,7 @@ def outcome_of(
         residuals=target.correlate((problem.offset + problem.scale * means)[: terms.m]),
         violation=verdict.violation,
         chi2=2 * problem.loss(means),
-        least_chi2=chi_squared(problem, choice.best),
+        least_chi2=problem.chi2(choice.best),
         objective=roughness + loss_over_lam(means),
         gap=jax.lax.stop_gradient(jnp.abs(gap)),
         status=verdict.status,

@@ -1,9 +1,9 @@
 """The optimisers of the dual, each an Optax transformation.
 
-Besides the gradient, `update` receives the `dual` and the nodes' current `scores`. Each state has
-the `metric` in use, by which the loop judges the gradient.
+Besides the gradient, `update` receives the `dual`, its `value` and the nodes' current `scores`.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,116 +12,146 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from jaxuq._checks import require
+from jaxuq._checks import as_scalar, require
 from jaxuq._jax import matmul
 from jaxuq.moments.dual import Dual, Metric, Params, Scores
 
-_RESTART_EVERY = 25
+# How many steps a first-order method takes before its preconditioner is computed again.
+_REFRESH_EVERY = 25
 
 
-class DualOptimiser(optax.GradientTransformationExtraArgs):
-    """An Optax transformation that needs no further preconditioning."""
-
-
-class _State(NamedTuple):
+class OptimiserState(NamedTuple):
     metric: Metric
+    """The preconditioner, in which the solver also measures the gradient."""
     age: Array
-    """Steps since the metric was refreshed."""
-    memory: Any
+    """Steps since the metric was computed. At zero it is due again."""
+    inner: Any
 
 
-def _blank(params: Params, memory: Any) -> _State:
-    metric = Metric(jnp.diag(zeros := jnp.zeros_like(params)), zeros[0], zeros[1:], zeros[0])
-    return _State(metric, jnp.int32(0), memory)
+class BuiltIn(optax.GradientTransformationExtraArgs):
+    """An optimiser that needs no further preconditioning, and can be saved by name."""
+
+    name: str
+    arguments: tuple[float, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BUILT_IN[self.name], self.arguments
 
 
-def _current_metric(state: _State, dual: Dual, params: Params, scores: Scores) -> Metric:
+class Settings(NamedTuple):
+    """How the dual is minimised. `solver` is the optimiser as the user gave it."""
+
+    solver: optax.GradientTransformation
+    max_steps: int
+
+    @property
+    def optimiser(self) -> optax.GradientTransformationExtraArgs:
+        return self.solver if isinstance(self.solver, BuiltIn) else _preconditioned(self.solver)
+
+
+def _built_in(name: str, init: Callable, update: Callable, *arguments: float) -> BuiltIn:
+    optimiser = BuiltIn(init, update)
+    optimiser.name, optimiser.arguments = name, arguments
+    return optimiser
+
+
+def _first_state(params: Params, inner: Any = None) -> OptimiserState:
+    zeros = jnp.zeros_like(params)
+    # A loop's carried values must not be weakly typed, which a fresh Optax state may be.
+    inner = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), inner)
+    metric = Metric(jnp.diag(zeros), zeros[0], zeros[1:], zeros[0])
+    return OptimiserState(metric, jnp.int32(0), inner)
+
+
+def _current_metric(state: OptimiserState, dual: Dual, params: Params, scores: Scores) -> Metric:
     return jax.lax.cond(state.age == 0, lambda: dual.metric(params, scores), lambda: state.metric)
 
 
 @cache
 def newton() -> optax.GradientTransformationExtraArgs:
-    """Newton's method on the active rows, with a line search. This is the default."""
+    """Newton's method on the rows where the density is positive, with a line search."""
 
     def update(
-        gradient: Params, state: _State, params: Params, *, dual: Dual, scores: Scores, **_: Any
-    ) -> tuple[Params, _State]:
+        gradient: Params, state: Any, params: Params, *, dual: Dual, scores: Scores, **_: Any
+    ) -> tuple[Params, OptimiserState]:
         metric = dual.metric(params, scores)
         direction = metric.descent(gradient)
-        step = dual.line_search(params, scores, direction)
-        return step * direction, state._replace(metric=metric)
+        length = dual.line_search(params, scores, direction)
+        return length * direction, state._replace(metric=metric)
 
-    return DualOptimiser(lambda params: _blank(params, None), update)  # pyright: ignore
+    return _built_in("newton", _first_state, update)
 
 
 @cache
 def nesterov() -> optax.GradientTransformationExtraArgs:
-    """Nesterov's method, restarted when the momentum points uphill (O'Donoghue and Candès 2015).
+    """`optax.trace` with Nesterov's momentum, on the preconditioned gradient, with a line search.
 
-    Each restart refreshes the preconditioner from the active rows.
+    The momentum is k / (k + 3) at k steps after a restart. It restarts when it points uphill
+    (O'Donoghue and Candès 2015), and whenever the preconditioner is refreshed.
     """
 
+    def momentum(age: Array | int, like: Params) -> optax.GradientTransformation:
+        return optax.trace(jnp.asarray(age / (age + 3), like.dtype), nesterov=True)
+
+    def init(params: Params) -> OptimiserState:
+        return _first_state(params, momentum(0, params).init(params))
+
     def update(
-        gradient: Params, state: _State, params: Params, *, dual: Dual, scores: Scores, **_: Any
-    ) -> tuple[Params, _State]:
+        gradient: Params, state: Any, params: Params, *, dual: Dual, scores: Scores, **_: Any
+    ) -> tuple[Params, OptimiserState]:
         metric = _current_metric(state, dual, params, scores)
-        direction = metric.descent(gradient)
-        step = dual.line_search(params, scores, direction) * direction
-        # `params` is the look-ahead point, and the memory is how far ahead it lies.
-        velocity = state.memory + step
-        restart = (matmul(gradient, velocity) >= 0) | (state.age + 1 >= _RESTART_EVERY)
-        ahead = jnp.where(restart, 0, state.age / (state.age + 3)).astype(step.dtype) * velocity
-        return step + ahead, _State(metric, jnp.where(restart, 0, state.age + 1), ahead)
+        direction: Any
+        direction, inner = momentum(state.age, params).update(metric.descent(gradient), state.inner)
+        uphill = matmul(gradient, optax.tree.get(inner, "trace")) >= 0
+        age = jnp.where(uphill, 0, (state.age + 1) % _REFRESH_EVERY)
+        length = dual.line_search(params, scores, direction)
+        return length * direction, OptimiserState(metric, age, inner)
 
-    return DualOptimiser(lambda params: _blank(params, jnp.zeros_like(params)), update)  # pyright: ignore
+    return _built_in("nesterov", init, update)
 
 
-@cache
 def sgd(learning_rate: float = 1.0) -> optax.GradientTransformationExtraArgs:
     """`optax.sgd` on the whole ensemble's gradient. `fit_stochastic` draws fresh batches."""
-    require(learning_rate > 0, f"`learning_rate` must be positive, but is {learning_rate}.", None)
-    return as_optimiser(optax.sgd(learning_rate))
-
-
-def as_optimiser(solver: Any) -> DualOptimiser:
-    if solver is None:
-        solver = newton()
-    if isinstance(solver, DualOptimiser):
-        return solver
-    if not isinstance(solver, optax.GradientTransformation):
-        raise TypeError(f"`solver` must be an Optax optimiser, such as `newton()`: got {solver!r}.")
-    return _preconditioned(solver)
+    positive = as_scalar(learning_rate, "learning_rate") > 0
+    require(positive, f"`learning_rate` must be positive, but is {learning_rate}.", None)
+    return _sgd(float(learning_rate))
 
 
 @cache
-def _preconditioned(solver: optax.GradientTransformation) -> DualOptimiser:
-    """Run any optimiser in coordinates where the dual is round and its minimum about 1 away.
+def _sgd(learning_rate: float) -> BuiltIn:
+    init, update = _preconditioned(optax.sgd(learning_rate))
+    return _built_in("sgd", init, update, learning_rate)
 
-    The coordinates and the optimiser start afresh at intervals, so a fixed learning rate still
-    converges, and a step that would overshoot is shortened, so a large one cannot diverge.
+
+BUILT_IN: dict[str, Callable[..., Any]] = {"newton": newton, "nesterov": nesterov, "sgd": sgd}
+
+
+def _preconditioned(solver: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Run any optimiser in coordinates where the Hessian is the identity and the minimum 1 away.
+
+    The coordinates are rescaled at intervals, so that a fixed learning rate still converges. The
+    optimiser's own state and position carry on. A step that would pass the minimum along its line
+    is cut short there, so that a large learning rate cannot diverge.
     """
     inner = optax.with_extra_args_support(solver)
 
-    def init(params: Params) -> _State:
+    def init(params: Params) -> OptimiserState:
         origin = jnp.zeros_like(params)
-        # Carried values must not be weakly typed, which a fresh Optax state may be.
-        fresh = jax.tree.map(
-            lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), inner.init(origin)
-        )
-        return _blank(params, (fresh, origin, jnp.ones((), params.dtype)))
+        return _first_state(params, (inner.init(origin), origin, jnp.ones((), params.dtype)))
 
     def update(
-        gradient: Params, state: _State, params: Params, *, dual: Dual, scores: Scores, value: Array
-    ) -> tuple[Params, _State]:
+        gradient: Params, state: Any, params: Params, *, dual: Dual, scores: Scores, value: Array
+    ) -> tuple[Params, OptimiserState]:
         metric = _current_metric(state, dual, params, scores)
+        inner_state, position, unit = state.inner
         distance = jnp.maximum(metric.decrement(gradient), metric.rounding)
-        fresh = (*init(params).memory[:2], distance)
-        inner_state, position, unit = optax.tree.where(state.age == 0, fresh, state.memory)  # pyright: ignore
+        unit = jnp.where(state.age == 0, distance, unit)
         local_gradient = matmul(gradient, metric.factor) / unit
 
         def local_value(point: Params) -> Array:
             return dual(params + unit * matmul(metric.factor, point - position)) / unit**2
 
+        move: Any
         move, inner_state = inner.update(
             local_gradient,
             inner_state,
@@ -130,10 +160,11 @@ def _preconditioned(solver: optax.GradientTransformation) -> DualOptimiser:
             grad=local_gradient,
             value_fn=local_value,
         )
-        direction = unit * matmul(metric.factor, move)  # pyright: ignore
+        direction = unit * matmul(metric.factor, move)
         length = jnp.minimum(dual.line_search(params, scores, direction), 1)
-        age = jnp.where((length > 0) | (state.age < 2), (state.age + 1) % _RESTART_EVERY, 0)
-        memory = (inner_state, position + length * move, unit)  # pyright: ignore
-        return jnp.where(length > 0, length * direction, 0), _State(metric, age, memory)
+        # A step that is not downhill may mean that the metric is out of date.
+        age = jnp.where((length > 0) | (state.age < 2), (state.age + 1) % _REFRESH_EVERY, 0)
+        state = OptimiserState(metric, age, (inner_state, position + length * move, unit))
+        return jnp.where(length > 0, length * direction, 0), state
 
-    return DualOptimiser(init, update)  # pyright: ignore
+    return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]

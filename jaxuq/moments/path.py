@@ -10,18 +10,22 @@ from jaxtyping import Array, Bool, Float
 
 from jaxuq import _weighted
 from jaxuq._checks import as_count, as_vector, require
+from jaxuq._compiled import jit
 from jaxuq.ensemble.ensemble import Ensemble
-from jaxuq.moments.arguments import as_nodes, as_settings, as_terms
-from jaxuq.moments.choose import chi_squared, lam_near_prior
+from jaxuq.moments.arguments import as_settings, as_terms
+from jaxuq.moments.choose import lam_near_prior
 from jaxuq.moments.constraints import Constraint
-from jaxuq.moments.kernel import Nodes
 from jaxuq.moments.losses import Loss
+from jaxuq.moments.nodes import Nodes, as_nodes
+from jaxuq.moments.optimisers import Settings
+from jaxuq.moments.precision import call_kernel, can_widen, cast
 from jaxuq.moments.problem import Problem, Scalar, Terms
-from jaxuq.moments.solve import Settings, Solution, Solver, Status
-from jaxuq.moments.whitening import whiten
+from jaxuq.moments.solve import Solution, Solver
+from jaxuq.moments.status import Status
 
 _FOLDS = 5
 _DECADES = 9
+_POINTS_PER_DECADE = 3
 
 
 class LamPath(NamedTuple):
@@ -68,34 +72,43 @@ def cross_validate(nodes: Nodes, terms: Terms, settings: Settings) -> Scalar:
     return path.lam[jnp.argmax(errors <= 1.01 * errors.min())]
 
 
-@partial(jax.jit, static_argnames=("folds", "settings"))
 def _path(
     nodes: Nodes, terms: Terms, lams: Array | None, folds: int, settings: Settings
 ) -> LamPath:
+    # A path runs down to a λ that float32 cannot resolve, so it is not tried.
+    widen = can_widen(nodes.u, nodes, terms, lams)
+    return call_kernel(_path_kernel, nodes, terms, lams, folds, settings, widen=widen)
+
+
+@partial(jit, static_argnames=("folds", "settings", "widen"))
+def _path_kernel(
+    nodes: Nodes, terms: Terms, lams: Array | None, folds: int, settings: Settings, widen: bool
+) -> LamPath:
+    dtype = nodes.u.dtype
     nodes, terms, lams = jax.lax.stop_gradient((nodes, terms, lams))
-    full = Problem.build(terms, *nodes[:4], exact=jnp.bool_(False), model_error=nodes.model_error)
+    if widen:
+        nodes, terms = cast((nodes, terms), jnp.float64)
+    full = Problem.build(terms, nodes, exact=jnp.bool_(False))
     if lams is None:
-        lams = lam_near_prior(full) * jnp.logspace(0, -_DECADES, 3 * _DECADES + 1)
+        lams = lam_near_prior(full) * jnp.logspace(0, -_DECADES, _POINTS_PER_DECADE * _DECADES + 1)
     lams, columns = -jnp.sort(-lams).astype(full.z.dtype), jnp.arange(full.offset.size)
 
     def without(fold: Array) -> tuple[Array, ...]:
         left_out = (columns % folds == fold) & (columns < terms.m)
         kept = [jnp.where(left_out, 0, part) for part in (full.z, full.offset, full.spread)]
         problem = eqx.tree_at(lambda p: [p.z, p.offset, p.spread], full, kept)
-        solver = Solver(problem, whiten(problem), settings)
+        solver = Solver(problem, settings)
 
         def solve(last: Solution, lam: Scalar) -> tuple[Solution, tuple[Array, ...]]:
             solution = solver(lam, last)
-            weights, solved = (
-                problem.node_weights(solution.scores),
-                solution.status == Status.CONVERGED,
-            )
-            residuals = (full.offset + full.scale * full.means(solution.scores))[: terms.m]
+            weights = problem.node_weights(solution.scores)
+            solved = solution.status == Status.CONVERGED
+            residuals = (full.offset + full.scale * _weighted.total(weights, full.z))[: terms.m]
             missed = 2 * terms.loss(residuals).sum(where=left_out[: terms.m])
-            return solution, (chi_squared(full, weights), _weighted.ess(weights), missed, solved)
+            return solution, (full.chi2(weights), _weighted.ess(weights), missed, solved)
 
         return jax.lax.scan(solve, solver.cold_start(lams[0]), lams)[1]
 
     # Fold -1 leaves nothing out.
     chi2, ess, missed, solved = jax.lax.map(without, jnp.arange(-1, min(folds, terms.m)))
-    return LamPath(lams, chi2[0], ess[0], missed.sum(0), solved.all(0))
+    return cast(LamPath(lams, chi2[0], ess[0], missed.sum(0), solved.all(0)), dtype)

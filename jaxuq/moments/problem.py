@@ -5,10 +5,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxuq import _weighted
 from jaxuq._jax import heaviest, matmul
 from jaxuq.moments import sums
 from jaxuq.moments.constraints import Constraint
-from jaxuq.moments.losses import Loss, Quadratic
+from jaxuq.moments.losses import Loss
+from jaxuq.moments.nodes import Nodes
 from jaxuq.moments.regularisers import Regulariser
 from jaxuq.moments.target import Target
 
@@ -30,10 +32,6 @@ class Terms(eqx.Module):
     @property
     def m(self) -> int:
         return self.target.y.shape[-1]
-
-    @property
-    def smooth(self) -> bool:
-        return self.constraint is None and type(self.loss) is Quadratic
 
     def columns(self, x: Float[Array, "n d"], u: Float[Array, "n q"]) -> Float[Array, "n k"]:
         measured = self.target.columns(x, u).astype(u.dtype)
@@ -60,22 +58,15 @@ class Problem(eqx.Module):
     offset: Vector
     spread: Vector
     """Each column's standard deviation under the prior."""
+    rounding: Vector
+    """The rounding error of each column's entries."""
     noise: Vector
-    """The uncertainty of each column's entries."""
+    """The least variation of a column that is fitted. An exact fit ignores the model's error."""
 
     @staticmethod
-    def build(
-        terms: Terms,
-        x: Float[Array, "n d"],
-        u: Float[Array, "n q"],
-        weights: Float[Array, " n"],
-        ok: Bool[Array, " n"],
-        *,
-        exact: Bool[Array, ""],
-        model_error: Scalar,
-    ) -> "Problem":
-        """An `exact` fit does not chase differences below the model's relative error."""
-        raw = terms.columns(jnp.where(ok[:, None], x, 0), u)
+    def build(terms: Terms, nodes: Nodes, *, exact: Bool[Array, ""]) -> "Problem":
+        """`exact` says whether λ is zero."""
+        raw, weights, ok = terms.columns(nodes.x, nodes.u), nodes.weights, nodes.ok
         frozen_terms, frozen, mass = jax.lax.stop_gradient((terms, raw, weights))
         # Starting from one row keeps a constant column exactly constant.
         origin = heaviest(mass, frozen)
@@ -86,15 +77,15 @@ class Problem(eqx.Module):
         z, spread = jnp.where(ok[:, None], terms.standardise(raw - centre), 0), jnp.sqrt(variance)
         size = matmul(jnp.abs(centre), jnp.abs(frozen_terms.standardise(jnp.eye(centre.size))))
         scale = _scales(terms, spread, exact)
-        eps = jnp.finfo(z.dtype).eps
-        noise = eps * (size + 30 * spread) + jnp.where(exact, model_error, 0) * spread
+        magnitude = (size + 30 * spread) / scale
+        rounding = (jnp.finfo(z.dtype).eps * magnitude).astype(z.dtype)
+        of_model = nodes.eps * magnitude + nodes.model_error * spread / scale
+        noise = jnp.where(exact, of_model, rounding).astype(z.dtype)
         y = terms.target.y.astype(z.dtype)
         offset = terms.standardise(centre - jnp.pad(y, (0, centre.size - terms.m)))
-        noise = (noise / scale).astype(z.dtype)
-        return Problem(terms, z / scale, weights, centre, scale, offset, spread / scale, noise)
-
-    def means(self, scores: Float[Array, " n"]) -> Vector:
-        return matmul(self.node_weights(scores), self.z)
+        return Problem(
+            terms, z / scale, weights, centre, scale, offset, spread / scale, rounding, noise
+        )
 
     def node_weights(self, scores: Float[Array, " n"]) -> Float[Array, " n"]:
         mass = self.weights * self.terms.regulariser.density(scores)
@@ -102,6 +93,23 @@ class Problem(eqx.Module):
 
     def loss(self, means: Vector) -> Scalar:
         return self.terms.loss((self.offset + self.scale * means)[: self.terms.m]).sum()
+
+    def chi2(self, weights: Float[Array, " n"]) -> Scalar:
+        return 2 * self.loss(_weighted.total(weights, self.z))
+
+    def scaled_lam(self, lam: Scalar) -> Scalar:
+        """λ / scale², capped where the density is the prior to within rounding."""
+        unit = self.scale[: self.terms.m].max()
+        limits = jnp.finfo(unit.dtype)
+        return jnp.minimum(jnp.minimum(lam, limits.max) / unit / unit, limits.eps**-2)
+
+    def room_to_improve(self, scores: Float[Array, " n"]) -> Scalar:
+        """λ times this bounds how much lower the loss of any other density can be.
+
+        The loss is convex, and at the optimum its slope towards a node is -λ times the score.
+        """
+        highest = scores.max(where=self.weights > 0, initial=-jnp.inf)
+        return highest - _weighted.total(self.node_weights(scores), scores)
 
     def prox(self, means: Vector, step: Vector, lam: Scalar) -> Vector:
         """The prox of G. At λ = 0 the loss becomes the set on which it is zero."""
@@ -117,7 +125,8 @@ class Problem(eqx.Module):
     def prox_step(self, variance: Vector) -> Vector:
         """A step for the prox, given the curvature of the dual's integral along each column.
 
-        It is long enough for a few rounds to settle, and short enough to keep digits.
+        A longer step needs fewer rounds, but magnifies rounding error. At 30 times the curvature,
+        each round cuts the error about 30-fold.
         """
         m, constraint = self.terms.m, self.terms.constraint
         variance += 1e-6 * jnp.where(self.spread > self.noise, self.spread, 1) ** 2
@@ -135,7 +144,11 @@ class Problem(eqx.Module):
 
 
 def _scales(terms: Terms, spread: Vector, exact: Bool[Array, ""]) -> Vector:
-    """One scale for the loss's columns, which keeps their relative weights, and one for a ball."""
+    """What to divide each column by.
+
+    The loss's columns share one scale, which keeps their relative weights. So do those of a
+    constraint that is not separable, such as a ball.
+    """
 
     def shared(block: Vector) -> Vector:
         return jnp.full_like(block, jnp.where(block.max() > 0, block.max(), 1))
@@ -144,7 +157,7 @@ def _scales(terms: Terms, spread: Vector, exact: Bool[Array, ""]) -> Vector:
         return jnp.where(block > 0, jnp.minimum(shared(block), times * block), shared(block))
 
     measured, held = spread[: terms.m], spread[terms.m :]
-    # The weights do not affect an exact match, so there a tiny column is lifted clear of rounding.
+    # Relative weights do not affect an exact match, so there a tiny column may be scaled up.
     scales = [at_most(measured, jnp.where(exact, 1e3, jnp.inf))]
     if terms.constraint is not None:
         scales.append(at_most(held, 1 if terms.constraint.separable else jnp.inf))

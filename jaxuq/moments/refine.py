@@ -4,18 +4,18 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, as_scalar, require, require_eager
+from jaxuq._compiled import jit
 from jaxuq._jax import divide
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
-from jaxuq.moments.arguments import as_settings
 from jaxuq.moments.choose import TargetESS
-from jaxuq.moments.fit import FitError, checked, solve_terms
+from jaxuq.moments.fit import FitError, checked, settings_for_refits, solve_terms
 from jaxuq.moments.kernel import FEWEST_NODES
 from jaxuq.moments.result import MomentFit
-from jaxuq.moments.solve import Status
+from jaxuq.moments.status import Status
 from jaxuq.moments.uncertainty import monte_carlo_error
 from jaxuq.priors.proposal import Proposal
 
@@ -52,8 +52,8 @@ def refine(
     last_zoom, last_misfit = 0.0, math.inf
     while (shortfall := _shortfall(fit, ess, tolerance)) > 1:
         guide = _guide(fit)
-        ratios = divide(guide.weights, fit.ensemble.weights)
-        zoom, misfit = float((guide.weights * ratios).sum()), float(fit.outcome.least_chi2)
+        ratios, zoom = _concentration(guide.weights, fit.ensemble.weights)
+        zoom, misfit = float(zoom), float(fit.outcome.least_chi2)
         if not _usable(fit):
             stalls = stalls + 1 if misfit > 0.9 * last_misfit else 0
         elif zoom < 2 * last_zoom:
@@ -67,7 +67,7 @@ def refine(
         # A `TargetESS` would spend the new nodes on a lower λ, so the sample size would never rise.
         keep = isinstance(fit.rule, TargetESS) and fit.lam < math.inf
         lam = fit.lam if keep else fit.setting
-        fit = solve_terms(ensemble, fit.terms, lam, as_settings(None, None), start)
+        fit = solve_terms(ensemble, fit.terms, lam, settings_for_refits(fit), start)
         spent += n
     if not throw:
         return fit
@@ -81,8 +81,15 @@ def refine(
     return fit
 
 
+@jit
+def _concentration(weights: Array, prior_weights: Array) -> tuple[Array, Array]:
+    """The density ρ at each node, and E[ρ²]: how many times narrower than the prior it is."""
+    ratios = divide(weights, prior_weights)
+    return ratios, jnp.sum(weights * ratios)
+
+
 def _usable(fit: MomentFit) -> bool:
-    return int(fit.status) in (Status.CONVERGED, Status.COLLAPSED)
+    return fit.status in (Status.CONVERGED, Status.COLLAPSED)
 
 
 def _shortfall(fit: MomentFit, ess: float, tolerance: float | None) -> float:
@@ -101,14 +108,24 @@ def _guide(fit: MomentFit) -> MomentFit:
     enough = max(50, _GUIDE_NODES_PER_INPUT * fit.dim)
     if fit.converged and fit.ess >= enough:
         return fit
-    return solve_terms(fit.ensemble, fit.terms, TargetESS(enough), as_settings(None, None))
+    return solve_terms(fit.ensemble, fit.terms, TargetESS(enough), settings_for_refits(fit))
 
 
 def _redraw(fit: MomentFit, proposal: Proposal, key: PRNGKeyArray, n: int) -> Ensemble:
     old, prior, model = fit.ensemble, fit.prior, fit.model
     x, weights = proposal.draw(key, n)
-    x = jnp.where(weights[:, None] > 0, x, x[weights.argmax()])
-    u, ok = evaluate(model, x)
+    x = _inside_prior(x, weights)
+    u = _nan_where_failed(*evaluate(model, x))
     limit = min(1.0, 0.05 + 2 * float(old.dropped_mass))
-    u = jnp.where(ok[:, None], u, jnp.nan)
     return Ensemble(x, u, weights, prior=prior, model=model, max_dropped=limit)
+
+
+@jit
+def _inside_prior(x: Array, weights: Array) -> Array:
+    """A draw outside the prior has no weight, and the model is not asked about it."""
+    return jnp.where(weights[:, None] > 0, x, x[weights.argmax()])
+
+
+@jit
+def _nan_where_failed(u: Array, ok: Array) -> Array:
+    return jnp.where(ok[:, None], u, jnp.nan)

@@ -2,21 +2,25 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxuq._checks import is_traced
 from jaxuq._jax import matmul
 from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.models.base import ModelLike
 from jaxuq.models.readouts import Readout
-from jaxuq.moments.choose import Rule
+from jaxuq.moments.choose import LamRule
 from jaxuq.moments.diagnosis import describe, doubts
 from jaxuq.moments.kernel import Outcome
+from jaxuq.moments.optimisers import Settings
 from jaxuq.moments.problem import Scalar, Terms
 from jaxuq.moments.regularisers import Entropy
-from jaxuq.moments.solve import Status
+from jaxuq.moments.status import Status
 from jaxuq.priors.base import Rows
 from jaxuq.results.distribution import Distribution
 from jaxuq.results.report import Report
@@ -38,13 +42,20 @@ class MomentFit(Distribution):
 
     ensemble: Ensemble
     terms: Terms
-    rule: Rule | None
+    rule: LamRule | None
     outcome: Outcome
+    settings: Settings = eqx.field(static=True)
 
     def __init__(
-        self, ensemble: Ensemble, terms: Terms, rule: Rule | None, outcome: Outcome
+        self,
+        ensemble: Ensemble,
+        terms: Terms,
+        rule: LamRule | None,
+        outcome: Outcome,
+        settings: Settings,
     ) -> None:
-        self.ensemble, self.terms, self.rule, self.outcome = ensemble, terms, rule, outcome
+        self.ensemble, self.terms, self.rule = ensemble, terms, rule
+        self.outcome, self.settings = outcome, settings
 
     @property
     def weights(self) -> Float[Array, " n"]:
@@ -92,14 +103,20 @@ class MomentFit(Distribution):
         return self.outcome.steps
 
     @property
-    def status(self) -> Int[Array, ""]:
-        """How the fit ended, as a value of `Status`."""
-        return self.outcome.status
+    def solver(self) -> optax.GradientTransformation:
+        """The optimiser, which `bootstrap`, `refine` and `monte_carlo_error` use too."""
+        return self.settings.solver
+
+    @property
+    def status(self) -> Status | Int[Array, "*batch"]:
+        """How the fit ended: a `Status`, or its number under a transformation and in a batch."""
+        status = self.outcome.status
+        return status if is_traced(status) or status.ndim else Status(int(status))
 
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether the status is `Status.CONVERGED`."""
-        return self.status == Status.CONVERGED
+        return self.outcome.status == Status.CONVERGED.value
 
     @property
     def doubts(self) -> tuple[str, ...]:
@@ -121,7 +138,7 @@ class MomentFit(Distribution):
         return DualVariables(score.level - matmul(raw, score.centre), raw[:m], omega)
 
     @property
-    def setting(self) -> Scalar | Rule:
+    def setting(self) -> Scalar | LamRule:
         """The λ that was given, or the rule that chose it."""
         return self.lam if self.rule is None else self.rule
 

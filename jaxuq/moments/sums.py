@@ -1,17 +1,19 @@
 """Weighted sums over the nodes, arranged for the device."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxuq import _weighted
 from jaxuq._jax import matmul
 
 Weights = Float[Array, " n"]
 Rows = Float[Array, "n k"]
 
-_BLOCK = 256
+_LEAST_BLOCK = 256
 
 
 def on_one_cpu() -> bool:
@@ -31,26 +33,28 @@ def sum_rows(
     zero. A GPU, or rows sharded over devices, do best with the whole at once. It has no derivative.
     """
     n = len(weights)
-    if not on_one_cpu() or n <= 4 * _BLOCK:
+    if not on_one_cpu() or n <= 4 * _LEAST_BLOCK:
         return partial_sum(weights, rows)
+    # With blocks of √n rows no running sum has more than √n terms, so float32 does not drift.
+    size = max(_LEAST_BLOCK, 1 << math.isqrt(n).bit_length() - 1)
     count, chosen = _carrying(weights) if sparse else (n, None)
 
     def add_block(index: Array, total: Array) -> Array:
         # The last block ends at the last row, and so may overlap the one before.
-        start = jnp.minimum(index * _BLOCK, n - _BLOCK)
-        places = start + jnp.arange(_BLOCK)
+        start = jnp.minimum(index * size, n - size)
+        places = start + jnp.arange(size)
 
         def block(array: Array) -> Array:
             if chosen is None:
-                return jax.lax.dynamic_slice_in_dim(array, start, _BLOCK)
-            picked = jax.lax.dynamic_slice_in_dim(chosen, start, _BLOCK)
+                return jax.lax.dynamic_slice_in_dim(array, start, size)
+            picked = jax.lax.dynamic_slice_in_dim(chosen, start, size)
             return array.at[picked].get(mode="promise_in_bounds")
 
-        fresh = (places >= index * _BLOCK) & (places < count)
+        fresh = (places >= index * size) & (places < count)
         return total + partial_sum(jnp.where(fresh, block(weights), 0), block(rows))
 
     zero = jnp.zeros_like(jax.eval_shape(partial_sum, weights, rows))
-    return jax.lax.fori_loop(0, -(-count // _BLOCK), add_block, zero)
+    return jax.lax.fori_loop(0, -(-count // size), add_block, zero)
 
 
 def _carrying(weights: Weights) -> tuple[Array, Array]:
@@ -75,4 +79,4 @@ def gram(
 
 def mean(weights: Weights, rows: Rows, transform: Callable[[Rows], Rows]) -> Float[Array, " k"]:
     """Σ weights · r, over the transformed rows r."""
-    return sum_rows(lambda weights, rows: matmul(weights, transform(rows)), weights, rows)
+    return sum_rows(lambda part, rows: _weighted.total(part, transform(rows)), weights, rows)

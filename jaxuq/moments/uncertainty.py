@@ -11,12 +11,16 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from scipy.special import chdtri
 
 from jaxuq._checks import as_count, as_key, as_scalar, require, require_eager, require_fits
+from jaxuq._compiled import filter_jit, jit
 from jaxuq._jax import safe_sqrt
 from jaxuq.data.summary import Summary
-from jaxuq.moments.arguments import as_settings
-from jaxuq.moments.fit import checked, solve_terms
+from jaxuq.moments.fit import Fitter, checked, settings_for_refits
+from jaxuq.moments.kernel import fit_kernel
+from jaxuq.moments.misfit import is_quadratic
+from jaxuq.moments.nodes import Nodes, as_nodes, without_padding
+from jaxuq.moments.precision import call_kernel, can_widen
 from jaxuq.moments.result import MomentFit
-from jaxuq.moments.solve import Status
+from jaxuq.moments.status import Status
 from jaxuq.moments.target import Target
 
 Statistic = Callable[[MomentFit], Any]
@@ -51,25 +55,28 @@ def bootstrap(
     estimate = jnp.asarray(statistic(fit))
     require_fits((n, estimate.size), "n")
     keys, limits = jax.random.split(as_key(key), n), []
+    fitter = Fitter(fit.ensemble, settings_for_refits(fit))
     for lam in (fit.lam, jnp.minimum(fit.lam, 1) / 100):
-        start = solve_terms(fit.ensemble, fit.terms, lam, as_settings(None, None))
-        values = [np.asarray(statistic(_replicate(start, key, fit.lam))) for key in keys]
+        start = fitter(fit.terms, lam)
+        values = [np.asarray(statistic(_replicate(fitter, start, key, fit.lam))) for key in keys]
         limits.append(np.quantile(values, [tail, 1 - tail], axis=0, method="weibull"))
     return Range(estimate, jnp.min(jnp.array(limits), (0, 1)), jnp.max(jnp.array(limits), (0, 1)))
 
 
-def _replicate(fit: MomentFit, key: PRNGKeyArray, highest: Float[Array, ""]) -> MomentFit:
-    """Fit moved data. Where the digits run out at this λ, raise it, but not past `highest`."""
+def _replicate(
+    fitter: Fitter, fit: MomentFit, key: PRNGKeyArray, highest: Float[Array, ""]
+) -> MomentFit:
+    """Fit moved data. If that does not converge, raise λ, but not past `highest`."""
     terms = eqx.tree_at(lambda terms: terms.target.y, fit.terms, _resampled(fit.terms.target, key))
-    replicate = solve_terms(fit.ensemble, terms, fit.lam, as_settings(None, None), fit)
-    while int(replicate.status) in (Status.IMPRECISE, Status.MAX_STEPS) and replicate.lam < highest:
+    replicate = fitter(terms, fit.lam, fit)
+    while replicate.status in (Status.IMPRECISE, Status.MAX_STEPS) and replicate.lam < highest:
         lam = jnp.minimum(3 * replicate.lam, highest)
-        replicate = solve_terms(fit.ensemble, terms, lam, as_settings(None, None))
+        replicate = fitter(terms, lam)
     # Moved data may have no exact match, and the nearest density then stands for them.
-    return checked(replicate, unless=int(replicate.status) == Status.INFEASIBLE)
+    return checked(replicate, unless=replicate.status == Status.INFEASIBLE)
 
 
-@jax.jit
+@jit
 def _resampled(target: Target, key: PRNGKeyArray) -> Float[Array, " m"]:
     if isinstance(target.statistics, Summary):
         return target.statistics.resampled(key).target
@@ -84,25 +91,37 @@ def monte_carlo_error(fit: MomentFit, statistic: Statistic = MomentFit.mean) -> 
     weights. That is right for independent nodes, and an upper estimate for Sobol points.
     """
     _check(fit, "monte_carlo_error", statistic=statistic)
-    shape = eqx.filter_eval_shape(lambda fit: jnp.asarray(statistic(fit)), fit).shape
-    return _influence(fit, statistic).reshape(shape)
+    may_widen = can_widen(fit.ensemble.u)
+    widen = may_widen and not is_quadratic(fit.terms)
+    errors, accurate = call_kernel(_influence, fit, statistic, widen=widen)
+    if may_widen and not widen and not accurate:
+        errors, _ = call_kernel(_influence, fit, statistic, widen=True)
+    return errors
 
 
-@eqx.filter_jit
-def _influence(fit: MomentFit, statistic: Statistic) -> Float[Array, " size"]:
-    def refit(log_factors: Float[Array, " n"]) -> Array:
+@filter_jit
+def _influence(fit: MomentFit, statistic: Statistic, widen: bool) -> tuple[Array, Array]:
+    """The norm of the statistic's gradient in the nodes' log weights, and if it is accurate."""
+
+    def refit(log_factors: Float[Array, " n"]) -> tuple[Array, Array]:
         weights = fit.ensemble.weights * jnp.exp(log_factors)
         ensemble = eqx.tree_at(lambda e: e.weights, fit.ensemble, weights / weights.sum())
-        again = solve_terms(ensemble, fit.terms, fit.setting, as_settings(None, None), fit)
-        return jnp.ravel(jnp.asarray(statistic(again)))
+        settings, start = settings_for_refits(fit), fit.outcome.score
+        outcome, accurate = fit_kernel(
+            as_nodes(ensemble), fit.terms, fit.setting, start, settings, widen
+        )
+        outcome = outcome._replace(weights=without_padding(outcome.weights, len(weights)))
+        again = MomentFit(ensemble, fit.terms, fit.rule, outcome, settings)
+        return jnp.asarray(statistic(again)), accurate
 
-    values, pull_back = jax.vjp(refit, jnp.zeros_like(fit.weights))
+    values, pull_back, accurate = jax.vjp(refit, jnp.zeros_like(fit.weights), has_aux=True)
 
     def error(index: Array) -> Array:
-        (influence,) = pull_back(jax.nn.one_hot(index, values.size, dtype=values.dtype))
+        unit = jax.nn.one_hot(index, values.size, dtype=values.dtype)
+        (influence,) = pull_back(unit.reshape(values.shape))
         return safe_sqrt(jnp.sum(influence**2))
 
-    return jax.lax.map(error, jnp.arange(values.size))
+    return jax.lax.map(error, jnp.arange(values.size)).reshape(values.shape), accurate
 
 
 def expectation_range(
@@ -115,16 +134,16 @@ def expectation_range(
     """
     _check(fit, "expectation_range", f=f)
     level = _as_level(level)
-    if not fit.terms.smooth:
+    if not is_quadratic(fit.terms):
         raise ValueError("`fit` must have the quadratic loss and no constraint.")
     target, estimate = fit.terms.target, jnp.asarray(fit.expect(f))
-    kept = np.asarray(fit.ensemble.weights > 0)
-    x, u = fit.ensemble.x[kept], fit.ensemble.u[kept]
-    misses = np.asarray(target.standardise(target.columns(x, u) - target.y), float)
+    nodes = as_nodes(fit.ensemble)
+    kept = np.asarray(nodes.weights) > 0
+    misses = np.asarray(_misses(target, nodes), float)[kept]
     allowed = max(float(fit.chi2), 1e-16 * np.mean(misses**2))
     if target.sigma is not None:
         allowed = max(allowed, chdtri(fit.terms.m, 1 - level))
-    values = np.asarray(jax.vmap(lambda x: jnp.ravel(jnp.asarray(f(x))))(x), float)
+    values = np.asarray(jax.vmap(lambda x: jnp.ravel(jnp.asarray(f(x))))(nodes.x), float)[kept]
     require(np.isfinite(values), "`f` must be finite at every node.", None)
     misses = misses / np.sqrt(allowed)
     lower, upper = (
@@ -133,6 +152,11 @@ def expectation_range(
         for sign in (-1, 1)
     )  # fmt: skip
     return Range(estimate, lower.reshape(estimate.shape), upper.reshape(estimate.shape))
+
+
+@jit
+def _misses(target: Target, nodes: Nodes) -> Float[Array, "n m"]:
+    return target.standardise(target.columns(nodes.x, nodes.u) - target.y)
 
 
 def _greatest(misses: np.ndarray, values: np.ndarray, attained: float) -> float:

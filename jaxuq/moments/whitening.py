@@ -3,6 +3,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from jaxuq._jax import matmul
@@ -31,26 +32,45 @@ class Basis(eqx.Module):
 
 
 def whiten(problem: Problem) -> Basis:
-    """Whiten a smooth problem. A prox would not survive that, so other problems are only scaled."""
-    z, weights, spread, noise = jax.lax.stop_gradient(
-        (problem.z, problem.weights, problem.spread, problem.noise)
-    )
-    # Squares of the basis must not overflow.
-    noise = jnp.maximum(noise, jnp.finfo(z.dtype).tiny ** 0.4)
-    unit = jnp.where(spread > noise, spread, 1)
-    if not problem.terms.smooth:
-        null = jnp.zeros((unit.size, unit.size), z.dtype)
-        return Basis(jnp.diag(1 / unit), null, jnp.diag(unit), jnp.ones(unit.size, bool))
+    """Make the columns uncorrelated, with unit variance under the prior."""
+    z, weights = jax.lax.stop_gradient((problem.z, problem.weights))
+    unit, noise = _units(problem)
     basis = _orthogonalise(_root_of_gram(weights, z, unit), noise)
-    # This leaves the scores as they are, and separates the loss's fixed part from the rest.
+    # Removing the null part leaves the scores as they are, and splits the quadratic loss into the
+    # part that a density can change and the part that none can.
     return eqx.tree_at(lambda b: b.live, basis, basis.live - basis.null_part(basis.live))
+
+
+def rescale(problem: Problem) -> Basis:
+    """Give the columns unit variance, without mixing them."""
+    unit, _ = _units(problem)
+    null = jnp.zeros((unit.size, unit.size), unit.dtype)
+    return Basis(jnp.diag(1 / unit), null, jnp.diag(unit), jnp.ones(unit.size, bool))
+
+
+def inverse_factor(hessian: Square) -> Square:
+    """F with F Fᵀ the inverse, damped at the level of rounding where the matrix is singular."""
+    eps, identity = jnp.finfo(hessian.dtype).eps, jnp.eye(len(hessian), dtype=hessian.dtype)
+    scale = jax.lax.rsqrt(jnp.where(jnp.diag(hessian) > 0, jnp.diag(hessian), 1))
+    dampings = jnp.array([8 * eps, eps**0.5], hessian.dtype)[:, None, None]
+    light, heavy = jnp.linalg.cholesky(hessian * scale * scale[:, None] + dampings * identity)
+    lower = jnp.where(jnp.isfinite(light).all(), light, heavy)
+    return scale[:, None] * solve_triangular(lower, identity, lower=True).T
+
+
+def _units(problem: Problem) -> tuple[Array, Array]:
+    """Each column's standard deviation, or 1 for a constant, and the least that counts."""
+    spread, noise = jax.lax.stop_gradient((problem.spread, problem.noise))
+    # Squares of the basis must not overflow.
+    noise = jnp.maximum(noise, jnp.finfo(spread.dtype).tiny ** 0.4)
+    return jnp.where(spread > noise, spread, 1), noise
 
 
 def _root_of_gram(weights: Array, rows: Float[Array, "n k"], unit: Array) -> Square:
     """A matrix R with RᵀR the Gram matrix, as accurate as QR's but made of matrix products.
 
-    One Gram matrix resolves half the digits. A second, of the rows whitened by the first, resolves
-    the rest.
+    Forming a Gram matrix squares the condition number. As in CholeskyQR2, a second pass, over the
+    rows whitened by the first, recovers the accuracy.
     """
     values, vectors = jnp.linalg.eigh(gram(weights, rows, lambda rows: rows / unit))
     roots = jnp.sqrt(jnp.maximum(values, jnp.finfo(rows.dtype).eps * jnp.maximum(values[-1], 1)))

@@ -1,4 +1,7 @@
-"""A result on screen, as text or as HTML. Eager only."""
+"""A result on screen, as text or as HTML. Eager only.
+
+Its statistics are NumPy's, in float64, so that printing compiles nothing for a new number of nodes.
+"""
 
 from collections.abc import Sequence
 from html import escape
@@ -7,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxuq import _weighted
 from jaxuq.ensemble.ensemble import Ensemble
 
 FEW_NODES = 100
+# An input is at an edge if the outer `_EDGE` of its prior holds over `_CROWDED_EDGE` of the mass.
 _EDGE = 0.05
 _CROWDED_EDGE = 0.25
+# It has not moved if its distribution function stays within this of the prior's.
 _LEAST_SHIFT = 0.1
 
 
@@ -55,9 +59,13 @@ class Report(NamedTuple):
         )
 
 
+def effective_nodes(weights: Float[Array, " n"]) -> float:
+    return 1 / float(np.sum(np.asarray(weights, float) ** 2))
+
+
 def few_nodes(ensemble: Ensemble, weights: Float[Array, " n"]) -> list[str]:
     """Doubts about the nodes that any result rests on."""
-    found, ess, dropped = [], float(_weighted.ess(weights)), float(ensemble.dropped_mass)
+    found, ess, dropped = [], effective_nodes(weights), float(ensemble.dropped_mass)
     if ess < FEW_NODES:
         found.append(
             f"Only {ess:.0f} effective nodes carry the result, so its statistics are rough."
@@ -71,12 +79,8 @@ def describe_inputs(ensemble: Ensemble, weights: Float[Array, " n"]) -> tuple[Ta
     """Each input beside its prior, and notes on those at an edge or not informed."""
     ok = np.asarray(ensemble.ok)
     x, fitted, prior = (np.asarray(a, float)[ok] for a in (ensemble.x, weights, ensemble.weights))
-    levels = np.array([0.05, 0.5, 0.95])
-    quantiles, prior_quantiles = (
-        np.asarray(_weighted.quantile(mass, ensemble.x, levels))
-        for mass in (weights, ensemble.weights)
-    )
-    mean, sd = (np.asarray(f(weights, ensemble.x)) for f in (_weighted.mean, _weighted.std))
+    mean = np.average(x, 0, fitted)
+    sd = np.sqrt(np.average((x - mean) ** 2, 0, fitted))
     bounded = np.ones((2, x.shape[1]), bool)
     if ensemble.prior is not None:
         bounded = np.isfinite(np.array(ensemble.prior.bounds))
@@ -92,8 +96,9 @@ def describe_inputs(ensemble: Ensemble, weights: Float[Array, " n"]) -> tuple[Ta
             crowded.append(name)
         if np.abs(cdf - prior_cdf).max() < least_shift:
             uninformed.append(name)
-        numbers = (f"{value:.4g}" for value in (mean[index], sd[index], *quantiles[:, index]))
-        span = f"{prior_quantiles[0, index]:.3g} to {prior_quantiles[2, index]:.3g}"
+        quantiles = _quantiles(x[order, index], fitted[order], [0.05, 0.5, 0.95])
+        numbers = (f"{value:.4g}" for value in (mean[index], sd[index], *quantiles))
+        span = "{:.3g} to {:.3g}".format(*_quantiles(x[order, index], prior[order], [0.05, 0.95]))
         rows.append((name, *numbers, span, f"{at_edges.max():.0%}"))
     notes = []
     if crowded:
@@ -102,3 +107,9 @@ def describe_inputs(ensemble: Ensemble, weights: Float[Array, " n"]) -> tuple[Ta
         notes.append(f"The data did not move these from their prior: {', '.join(uninformed)}.")
     header = ("input", "mean", "sd", "5%", "median", "95%", "prior 5% to 95%", "at edge")
     return Table(header, rows), notes
+
+
+def _quantiles(ascending: np.ndarray, mass: np.ndarray, levels: Sequence[float]) -> np.ndarray:
+    """As `Distribution.quantile` gives them, for values that are already sorted."""
+    ascending, mass = ascending[mass > 0], mass[mass > 0]
+    return np.interp(levels, np.cumsum(mass) - mass / 2, ascending)

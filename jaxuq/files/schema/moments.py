@@ -5,14 +5,16 @@ import numpy as np
 
 from jaxuq.files.schema.fields import Entry, Fields
 from jaxuq.files.stand_ins import UnsavedConstraint, UnsavedLoss
+from jaxuq.moments.arguments import as_settings
 from jaxuq.moments.choose import Discrepancy, TargetESS
 from jaxuq.moments.constraints import Bounds, Within
 from jaxuq.moments.kernel import Outcome, Score
 from jaxuq.moments.losses import L1, Huber, Interval, Quadratic
+from jaxuq.moments.optimisers import BUILT_IN, BuiltIn, Settings
 from jaxuq.moments.problem import Terms
 from jaxuq.moments.regularisers import L2, Entropy
 from jaxuq.moments.result import MomentFit
-from jaxuq.moments.solve import Status
+from jaxuq.moments.status import Status
 from jaxuq.moments.target import Covariance, Target
 
 # A file gives a status as its position here, whatever number `Status` has for it. Only append.
@@ -37,6 +39,21 @@ _REGULARISER = Entry(
     save=lambda regulariser: {L2: "l2", Entropy: "entropy"}[type(regulariser)],
     load=lambda name: {"l2": L2, "entropy": Entropy}[name](),
 )
+
+
+def _describe(settings: Settings) -> tuple | None:
+    """A built-in solver's name, step limit and arguments. Any other opens as Newton."""
+    solver = settings.solver
+    if not isinstance(solver, BuiltIn) or settings == as_settings(None, None):
+        return None
+    return solver.name, settings.max_steps, *solver.arguments
+
+
+def _rebuild(description: tuple | None) -> Settings:
+    name, max_steps, *arguments = description or ("newton", None)
+    return as_settings(BUILT_IN[name](*arguments), max_steps)
+
+
 _BOUNDS = Fields(Bounds, lower="lower", upper="upper")
 
 KINDS = {
@@ -51,6 +68,7 @@ KINDS = {
             regulariser=_REGULARISER,
         ),
         rule="rule",
+        settings=Entry("solver", default=None, save=_describe, load=_rebuild),
         outcome=Fields(
             Outcome,
             weights="outcome.weights",

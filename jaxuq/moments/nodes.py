@@ -1,0 +1,53 @@
+"""An ensemble as the compiled kernels take it: plain arrays, padded to one of a few sizes."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxuq import _weighted
+from jaxuq._checks import is_transformed
+from jaxuq._compiled import jit, padded_size
+from jaxuq.ensemble.ensemble import Ensemble
+
+
+class Nodes(NamedTuple):
+    """A row that failed, or is padding, has `ok` false, and zeros for `x`, `u` and its weight."""
+
+    x: Float[Array, "n d"]
+    u: Float[Array, "n q"]
+    weights: Float[Array, " n"]
+    ok: Bool[Array, " n"]
+    model_error: Any
+    """The relative error of `u` beyond rounding, such as an ODE solver's tolerance."""
+    eps: Any
+    """The machine epsilon of the type in which `u` was computed."""
+
+
+def as_nodes(ensemble: Ensemble) -> Nodes:
+    n = len(ensemble.u)
+    # Padding would move sharded rows between devices. Inside a caller's `jit` it saves no
+    # compilation, but it lets long sums split into whole blocks.
+    as_it_is = jax.device_count() > 1 or (n <= _weighted.LONG_SUM and is_transformed())
+    rows = _padded(ensemble.x, ensemble.u, ensemble.weights, ensemble.ok, n if as_it_is else None)
+    return Nodes(*rows, ensemble.model_error, float(jnp.finfo(ensemble.u.dtype).eps))
+
+
+@partial(jit, static_argnames="size")
+def _padded(
+    x: Array, u: Array, weights: Array, ok: Array, size: int | None
+) -> tuple[Array, Array, Array, Array]:
+    extra = (0, (size or padded_size(len(u))) - len(u))
+    x, u = (jnp.pad(jnp.where(ok[:, None], rows, 0), (extra, (0, 0))) for rows in (x, u))
+    return x, u, jnp.pad(weights, extra), jnp.pad(ok, extra)
+
+
+def without_padding(weights: Float[Array, " padded"], n: int) -> Float[Array, " n"]:
+    return weights if len(weights) == n else _first(weights, n)
+
+
+@partial(jit, static_argnames="n")
+def _first(weights: Array, n: int) -> Array:
+    return weights[:n]
