@@ -102,6 +102,7 @@ def build():
         "priors": uq.Ensemble(x, u, np.arange(1, 33), prior=priors, model=labels),
         "table": uq.fit_moments(nodes(rates, ARMS), summary),
         "selected": nodes(rates, ARMS).select([7, 0]),
+        "fixed_input": nodes(uq.Product(a=uq.Box(0.0, 1.0), b=0.5)),
         "covariance": uq.fit_moments(
             square, moments, sigma=0.02, lam=uq.TargetESS(200), regulariser="entropy"
         ),

@@ -132,6 +132,45 @@ def test_product_names_and_density(key):
     assert prior.pdf([1, 0, 0, 2, 0, 0]) == pytest.approx(1 / (8 * math.pi**2))
 
 
+@pytest.mark.parametrize(
+    ("make", "density"),
+    [
+        (lambda p: p, 0.5),
+        (lambda p: uq.Truncated(p, upper=[1, np.inf]), 1),
+        (lambda p: uq.Mixture([p, uq.Product(a=uq.Box(0, 1), b=0.1)]), 0.75),
+        (lambda p: uq.Product(a=uq.Truncated(p.parts[0], where=lambda x: x < 1), b=0.1), 1),
+    ],
+)
+def test_a_number_fixes_an_input(make, density, key):
+    prior = make(uq.Product(a=uq.Box(0, 2), b=0.1))
+    assert (prior.names, prior.fixed) == (("a", "b"), (False, True))
+    x = np.asarray(prior.nodes(key, 256))
+    assert (x[:, 1] == 0.1).all()
+    np.testing.assert_allclose(prior.pdf([[0.5, 0.1], [0.5, 0.2]]), [density, 0], rtol=1e-3)
+    unit = np.asarray(prior.to_unit(x))
+    assert (unit[:, 1] == 0.5).all()
+    np.testing.assert_allclose(prior.from_unit(unit), x, atol=1e-12)
+    assert np.isfinite(prior.unit_log_prob(unit)).all()
+
+
+def test_a_fit_with_a_fixed_input_is_the_fit_without_it(key, tmp_path):
+    """The tilt of a uniform law to mean 0.6, with least ∫p², is p(a) = 0.4 + 1.2 a."""
+    prior = uq.Product(a=uq.Box(0, 1), b=4.0)
+    ensemble = uq.cubature(lambda x: x[:1] * x[1], prior, 64)
+    assert len(ensemble.x) == 64
+    fit = uq.fit_moments(ensemble, [2.4], lam=1e-8)
+    np.testing.assert_allclose(fit.pdf([[0.25, 4], [0.25, 3]]), [0.7, 0], rtol=1e-4)
+    draws = np.asarray(fit.sample(key, 2000))
+    assert (draws[:, 1] == 4).all()
+    assert stats.kstest(draws[:, 0], lambda a: 0.4 * a + 0.6 * a**2).pvalue > 0.01
+    overlap = (1.6**1.5 - 0.4**1.5) / 1.8
+    assert uq.hellinger(fit, prior, key=key, n=4096) == pytest.approx(
+        (1 - overlap) ** 0.5, rel=0.02
+    )
+    uq.save(tmp_path / "fit.npz", fit)
+    assert uq.load(tmp_path / "fit.npz").prior.fixed == (False, True)
+
+
 def test_float32_nodes_are_finite_and_on_the_support(float32, key):
     prior = uq.Product(uq.Normal(), uq.LogBox(1e-9, 1e9), uq.Ball(30, p=1.5))
     x = prior.nodes(key, 20_000)
@@ -153,6 +192,10 @@ def test_float32_nodes_are_finite_and_on_the_support(float32, key):
         (lambda: uq.Ball(2, -1), "`radius`"),
         (lambda: uq.Box([0, 0], 1, names=["a", "a"]), "`names`"),
         (lambda: uq.Product(a=3), "'a'"),
+        (lambda: uq.Product(uq.Box(0, 1), b=[1, 2]), "'b'.*one number"),
+        (lambda: uq.Product(uq.Box(0, 1), b=np.nan), "`b` must be finite"),
+        (lambda: uq.Truncated(uq.Product(uq.Box(0, 1), 4), upper=3), "Nothing of `prior`"),
+        (lambda: uq.Mixture([uq.Product(uq.Normal(), b) for b in (1, 2)]), "same values"),
         (lambda: uq.Box(0, 1).sample(0, 5), "`key`"),
         (lambda: uq.Box(0, 1).sample(jax.random.key(0), 2.5), "`n`"),
         (lambda: uq.Box(0, 1).sample(jax.random.key(0), 1e12), "`n` asks for"),

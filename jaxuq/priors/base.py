@@ -68,6 +68,11 @@ class Prior(eqx.Module):
         return (False,) * self.dim
 
     @property
+    def fixed(self) -> tuple[bool, ...]:
+        """Which inputs have one value. Densities are those of the other, free inputs."""
+        return (False,) * self.dim
+
+    @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
         """The lower and upper corners of a box around the support, which may be infinite."""
         return jnp.full(self.dim, -jnp.inf), jnp.full(self.dim, jnp.inf)

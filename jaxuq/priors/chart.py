@@ -42,7 +42,9 @@ class Chart(eqx.Module):
         ends = self._straight(jnp.stack([self.lower, self.upper]))
         linear = jnp.isfinite(ends).all(0)
         start, end = self._squashed(ends, linear)
-        return linear, start, end - start
+        # A fixed input lies in the middle of an interval of width 1.
+        fixed = self.lower == self.upper
+        return linear, jnp.where(fixed, start - 0.5, start), jnp.where(fixed, 1, end - start)
 
     def _squashed(self, z: Array, linear: Array) -> Array:
         finite = jnp.isfinite(z)

@@ -56,6 +56,8 @@ def _plan(prior: Prior, order: int) -> tuple[int, Callable[[], Quadrature]]:
         if isinstance(prior, Product):
             return math.prod(sizes), lambda: reduce(_tensor, (build() for build in builders))
         return sum(sizes), lambda: _union([build() for build in builders], prior.weights)
+    if all(prior.fixed):
+        return 1, lambda: Quadrature(prior.bounds[0][None], np.ones(1))
     if (separable := prior._separable()) is not None:
         return order**dim, lambda: _on_box(separable, order, isinstance(prior, Truncated))
     if isinstance(prior, Ball) and prior.p == math.inf:

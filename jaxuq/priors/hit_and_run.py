@@ -43,7 +43,7 @@ def settled(shape: ConvexShape) -> tuple[ConvexShape, Rows]:
     dim = len(shape.centre)
     y, calm = np.zeros((CHAINS, dim), shape.centre.dtype), 0
     for key in jax.random.split(jax.random.key(0), _MAX_ROUNDS):
-        walked = np.asarray(_walk(shape, y, key, None), float)
+        walked = np.asarray(_walk(shape, jax.device_put(y), key, None), float)
         mean, cov = walked.mean(0), np.atleast_2d(np.cov(walked.T))
         sizes = np.linalg.eigvalsh(cov) if np.isfinite(cov).all() else np.zeros(1)
         if sizes[0] <= 0:

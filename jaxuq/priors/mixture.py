@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_vector, require
@@ -43,10 +44,18 @@ class Mixture(ChartedPrior):
         weights = require(valid, "`weights` must not be negative, nor all zero.", weights)
         self.weights = weights / weights.sum()
         lower, upper = map(jnp.stack, zip(*(part.bounds for part in parts), strict=True))
+        message = "`parts` must fix the same inputs at the same values, or they have no density."
+        if len({part.fixed for part in parts}) > 1:
+            raise ValueError(message)
+        lower = require((lower == lower[0]) | ~np.array(self.fixed), message, lower)
         log = tuple(map(all, zip(*(part.log_scaled for part in parts), strict=True)))
         # Equal shares let the chart reach a part that is rare.
         x = _draw(self.parts, jnp.full(len(parts), 1 / len(parts)), jax.random.key(0), 256, "sobol")
         self.chart = Chart(x, lower.min(0), upper.max(0), log)
+
+    @property
+    def fixed(self) -> tuple[bool, ...]:
+        return self.parts[0].fixed
 
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
         log_probs = jnp.stack([part._log_prob(x) for part in self.parts], 1)

@@ -1,6 +1,8 @@
 """Independent priors, side by side."""
 
 from collections.abc import Iterator
+from numbers import Real
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -8,26 +10,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq.priors.base import Prior, Rows, as_names, default_names
+from jaxuq.priors.fixed import Fixed
 from jaxuq.priors.separable import Separable
 
 
 class Product(Prior):
     """Independent parts, in the order given.
 
-    A keyword names its part's input, or its inputs as `name[0]`, `name[1]` and so on.
+    A keyword names its part's input, or its inputs as `name[0]`, `name[1]` and so on. A number
+    fixes an input: x keeps that column, and the density is that of the other inputs.
     """
 
     parts: tuple[Prior, ...]
     names: tuple[str, ...] = eqx.field(static=True)
 
-    def __init__(self, /, *parts: Prior, **named_parts: Prior) -> None:
-        self.parts = (*parts, *named_parts.values())
+    def __init__(self, /, *parts: Prior | float, **named_parts: Prior | float) -> None:
+        labels = (*range(len(parts)), *named_parts)
+        self.parts = tuple(map(_as_part, labels, (*parts, *named_parts.values())))
         if not self.parts:
             raise ValueError("`parts` is empty: a Product needs at least one prior.")
         names: list[str] = []
-        for label, part in (*enumerate(parts), *named_parts.items()):
-            if not isinstance(part, Prior):
-                raise TypeError(f"Part {label!r} of `parts` must be a prior, but is {part!r}.")
+        for label, part in zip(labels, self.parts, strict=True):
             if isinstance(label, str):
                 names += [label] if part.dim == 1 else [f"{label}[{i}]" for i in range(part.dim)]
             else:
@@ -35,6 +38,8 @@ class Product(Prior):
                 choices = zip(part.names, default_names(part.dim), by_position, strict=True)
                 names += [moved if name == default else name for name, default, moved in choices]
         self.names = as_names(names, len(names))
+        if all(self.fixed):
+            raise ValueError(f"A Product needs at least one prior, but all of {labels} are fixed.")
 
     @property
     def uniform_on_cube(self) -> bool:
@@ -43,6 +48,10 @@ class Product(Prior):
     @property
     def log_scaled(self) -> tuple[bool, ...]:
         return tuple(flag for part in self.parts for flag in part.log_scaled)
+
+    @property
+    def fixed(self) -> tuple[bool, ...]:
+        return tuple(flag for part in self.parts for flag in part.fixed)
 
     @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
@@ -85,11 +94,19 @@ class Product(Prior):
             return super()._sobol_nodes(key, n)
         first, *keys = jax.random.split(key, 1 + len(self.parts))
         on_cube = [part for part in self.parts if part.uniform_on_cube]
-        blocks = iter(())
-        if on_cube:
-            joint = Product(**{f"part {index}": part for index, part in enumerate(on_cube)})
-            blocks = (block for _, block in joint._split(joint._sobol_nodes(first, n)))
+        if all(all(part.fixed) for part in on_cube):
+            return jnp.hstack([p._sample(k, n) for p, k in zip(self.parts, keys, strict=True)])
+        joint = Product(**{f"part {index}": part for index, part in enumerate(on_cube)})
+        blocks = (block for _, block in joint._split(joint._sobol_nodes(first, n)))
         pairs = zip(self.parts, keys, strict=True)
         return jnp.hstack(
             [next(blocks) if p.uniform_on_cube else p._sample(k, n) for p, k in pairs]
         )
+
+
+def _as_part(label: int | str, part: Any) -> Prior:
+    if isinstance(part, Prior):
+        return part
+    if isinstance(part, Real) or getattr(part, "shape", None) == ():
+        return Fixed(part, label if isinstance(label, str) else f"parts[{label}]")
+    raise TypeError(f"Part {label!r} of `parts` must be a prior or one number, but is {part!r}.")

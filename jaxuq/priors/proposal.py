@@ -31,7 +31,7 @@ _WIDENINGS = (1.1, 1.4, 2.0)
 
 
 class Proposal(eqx.Module):
-    """A mixture of the prior and one normal law in the probits of its unit coordinates.
+    """A mixture of the prior and one normal law in the probits of its free unit coordinates.
 
     The prior's share bounds every importance weight, however poorly the normal part fits.
     """
@@ -123,16 +123,25 @@ def _representatives(x: Rows, weights: Array, ratios: Array) -> tuple[Rows, Arra
 
 def _locate(prior: Prior, x: Rows) -> tuple[Rows, Float[Array, " n"]]:
     unit = inside_cube(prior.to_unit(x))
-    return jax.lax.stop_gradient((unit, prior.unit_log_prob(unit)))
+    return jax.lax.stop_gradient((_free(prior, unit), prior.unit_log_prob(unit)))
+
+
+def _free(prior: Prior, rows: Rows) -> Rows:
+    """The columns of the inputs that are not fixed."""
+    return rows[:, ~np.array(prior.fixed)] if any(prior.fixed) else rows
 
 
 def _draw(proposal: Proposal, cube: Rows, from_prior: Rows | None) -> tuple[Rows, Array]:
     """The cube's first coordinate chooses the part of the mixture."""
     prior, use_prior, cube = proposal.prior, cube[:, :1] < proposal.prior_share, cube[:, 1:]
-    probits = proposal.centre + matmul(probit(cube), proposal.factor.T)
+    probits = proposal.centre + matmul(probit(_free(prior, cube)), proposal.factor.T)
     normal = (1 + jax.lax.erf(probits / 2**0.5)) / 2
+    if any(prior.fixed):
+        normal = cube.at[:, ~np.array(prior.fixed)].set(normal)
     unit = inside_cube(jnp.where(use_prior, cube if from_prior is None else from_prior, normal))
-    return prior.from_unit(unit), _importance(proposal, unit, prior.unit_log_prob(unit))
+    return prior.from_unit(unit), _importance(
+        proposal, _free(prior, unit), prior.unit_log_prob(unit)
+    )
 
 
 def _log_prob(proposal: Proposal, x: Rows) -> Float[Array, " n"]:

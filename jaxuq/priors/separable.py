@@ -54,8 +54,13 @@ class Separable(NamedTuple):
         return self.from_standard(z)
 
     def to_unit(self, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
-        z = (self._straight(x) - self.shift) / self.scale
+        z = jnp.where(self.scale == 0, 0.5, (self._straight(x) - self.shift) / self._divisor)
         return (jnp.where(self.normal, ndtr(z), z) - self.start) / self.width
+
+    @property
+    def _divisor(self) -> Vector:
+        """The scale, which is zero for a fixed input."""
+        return jnp.where(self.scale == 0, 1, self.scale)
 
     def _straight(self, x: Array) -> Array:
         positive = jnp.where(self.log, jnp.maximum(x, jnp.finfo(x.dtype).tiny), 1)
@@ -70,7 +75,7 @@ class Separable(NamedTuple):
         finite = jnp.isfinite(ends) & ((ends > 0) | ~self.log)
         ends = self._straight(jnp.where(finite, ends, 1))
         far = np.array([[-40], [40]]) * jnp.sign(self.scale)
-        z, gap = jnp.where(finite, (ends - self.shift) / self.scale, far), ends[1] - ends[0]
+        z, gap = jnp.where(finite, (ends - self.shift) / self._divisor, far), ends[1] - ends[0]
         # Probabilities near 1 have few digits, so an upper tail is mirrored onto the lower one.
         mirror = jnp.where(z.sum(0) > 0, -1, 1)
         first, last = ndtr(mirror * z)
@@ -85,9 +90,10 @@ class Separable(NamedTuple):
             name: jnp.where(self.normal, jnp.where(narrow, flat[i], curved[i]), uniform[i])
             for i, name in enumerate(("shift", "scale", "start", "width"))
         }
-        by_density = gap / self.scale * jnp.where(self.normal, norm.pdf(z.mean(0)), 1)
+        by_density = gap / self._divisor * jnp.where(self.normal, norm.pdf(z.mean(0)), 1)
         chance = jnp.where(self.normal & ~narrow, last - first, by_density)
-        return fields | {"lower": lower, "upper": upper}, abs(chance / self.width)
+        chance = jnp.where(self.scale == 0, 1, abs(chance / self.width))
+        return fields | {"lower": lower, "upper": upper}, chance
 
     def from_standard(self, z: Float[Array, "n d"]) -> Float[Array, "n d"]:
         x = self.shift + self.scale * z

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -141,7 +142,7 @@ def _scramble(constants: Array, bits: UInt32[Array, "*n dim"]) -> UInt32[Array, 
     return bits
 
 
-def _reverse_bits(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+def _reverse_bits(bits: UInt32[Array | np.ndarray, "*shape"]) -> Any:
     for shift, mask in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F), (8, 0x00FF00FF)):
         bits = ((bits >> shift) & mask) | ((bits & mask) << shift)
     return (bits >> 16) | (bits << 16)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq._checks import require
@@ -47,7 +48,8 @@ class Truncated(RejectionPrior):
         lower, upper = as_bounds(lower, upper, prior.dim)
         lower, upper = jnp.maximum(lower, prior.bounds[0]), jnp.minimum(upper, prior.bounds[1])
         message = "Nothing of `prior` lies between `lower` and `upper`."
-        self.lower, self.upper = require(lower < upper, message, (lower, upper))
+        holds_some = jnp.where(np.array(prior.fixed), lower <= upper, lower < upper)
+        self.lower, self.upper = require(holds_some, message, (lower, upper))
         self._where = None if where is None else as_test(where, "where", prior.dim)
         self.start, self.shares = None, jnp.ones(prior.dim)
         if prior._separable() is not None:
@@ -83,6 +85,10 @@ class Truncated(RejectionPrior):
     @property
     def log_scaled(self) -> tuple[bool, ...]:
         return self.parent.log_scaled
+
+    @property
+    def fixed(self) -> tuple[bool, ...]:
+        return self.parent.fixed
 
     @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:

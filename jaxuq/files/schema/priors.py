@@ -6,6 +6,7 @@ from jaxuq.files.stand_ins import UnsavedPrior
 from jaxuq.priors import Ball, Box, LogBox, LogNormal, Mixture, Normal, Polytope, Product, Truncated
 from jaxuq.priors.chart import Chart
 from jaxuq.priors.convex import _Below, _Faces
+from jaxuq.priors.fixed import Fixed
 from jaxuq.priors.star import Survey
 
 _NORMAL = Fields(Normal, loc="loc", scale="scale", names="names")
@@ -16,6 +17,7 @@ KINDS = {
     "Normal": _NORMAL,
     "LogNormal": Fields(LogNormal, logarithm=_NORMAL),
     "Ball": Fields(Ball, radius="radius", p="p", positive="positive", names="names"),
+    "Fixed": Fields(Fixed, value="value"),
     "Product": Fields(Product, parts="parts", names="names"),
     "Mixture": Fields(
         Mixture,
