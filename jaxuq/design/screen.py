@@ -6,6 +6,7 @@ condition number, so these scores only choose which subsets to score accurately.
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,7 @@ def screen(
         taken = np.arange(start, start + chunk)
         share = np.where(taken < n, weights[taken % n], 0)
         live = min(per_call, len(firsts) - call * per_call)
-        arrays = J[taken % n], share, tiles[0][call], tiles[1][call], np.int32(live)
+        arrays: Any = J[taken % n], share, tiles[0][call], tiles[1][call], np.int32(live)
         with jax.enable_x64(x64):  # A thread does not inherit its parent's context.
             return np.asarray(_score_tiles(*arrays, wanted, unit_rows, harmonic, dtype, on_cpu))
 
@@ -128,8 +129,7 @@ def _score_tiles(
             jnp.sqrt(square) * volume * lengths[lasts],
         )
         terms = [reciprocals[i] if harmonic else 1 / (reciprocals[i] + floor) for i in wanted]
-        # XLA vectorises the terms well only if it does not fuse them with their sum.
-        return jnp.stack([matmul(jax.lax.optimization_barrier(term), weights) for term in terms])
+        return jnp.stack([matmul(term, weights) for term in terms])
 
     if not on_cpu:
         return jax.lax.map(lambda tile: score(*tile), (prefixes, firsts), batch_size=128)

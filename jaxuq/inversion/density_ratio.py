@@ -109,7 +109,7 @@ def density_ratio(
         "nodes, or `invert`. Raise `tolerance` to accept it.",
         weights,
     )
-    return DensityRatio(ensemble, weights, expected, observed, predicted, least, gap)  # pyright: ignore[reportCallIssue]
+    return DensityRatio(ensemble, weights, expected, observed, predicted, least, gap)  # pyright: ignore[reportArgumentType]
 
 
 def _log_densities(u: Rows, observed: Prior, predicted: Prior) -> tuple[Array, Array]:

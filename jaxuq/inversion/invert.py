@@ -99,7 +99,7 @@ def invert(
     exact = isinstance(volumes, str) and volumes == "exact" and not is_traced(ensemble.ok)
     exact = exact and bool(np.asarray(ensemble.ok).all())
     gap = None if found is None or isinstance(observed, Prior) else found.gap
-    return Inversion(ensemble, weights, lost, exact, gap)  # pyright: ignore[reportCallIssue]
+    return Inversion(ensemble, weights, lost, exact, gap)  # pyright: ignore[reportArgumentType]
 
 
 def _key(key: Any, use: int) -> PRNGKeyArray:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def kernel_sum(centres: Rows, weights: Values, queries: Rows) -> Values:
         block = max(1, _PAIRS_PER_CALL // len(centres))
         return _in_blocks(partial(_directly, centres, weights), queries, block)
     block = max(256, 2**19 // max(*sides, math.prod(sides[:-1])))
-    grid = np.zeros(sides, centres.dtype)
+    grid = jnp.zeros(sides, centres.dtype)
     for start in range(0, len(centres), block):
         part = (_block(array, start, block) for array in (centres, weights))
         grid = _spread(grid, lower, *part).block_until_ready()
@@ -61,7 +62,7 @@ def _block(array: Array, start: int, size: int) -> np.ndarray:
     return np.pad(rows, [(0, min(size, len(array)) - len(rows))] + [(0, 0)] * (rows.ndim - 1))
 
 
-def _in_blocks(function: Callable[[np.ndarray], Values], queries: Rows, size: int) -> Values:
+def _in_blocks(function: Callable[[Any], Values], queries: Rows, size: int) -> Values:
     """One call at a time, so that Ctrl-C is heard."""
     starts = range(0, len(queries), size)
     parts = [np.asarray(function(_block(queries, start, size))) for start in starts]
@@ -109,12 +110,12 @@ def _factors(rows: Rows, lower: Array, sides: tuple[int, ...]) -> tuple[Rows, Ro
 
 
 @jit
-def _spread(grid: Array, lower: Array, centres: Rows, weights: Values) -> Array:
+def _spread(grid: Array, lower: Any, centres: Any, weights: Any) -> Array:
     first, last = _factors(centres, lower, grid.shape)
     return grid + einsum("na,nb->ab", first, last * weights[:, None]).reshape(grid.shape)
 
 
 @jit
-def _gather(grid: Array, lower: Array, queries: Rows) -> Values:
+def _gather(grid: Array, lower: Any, queries: Any) -> Values:
     first, last = _factors(queries, lower, grid.shape)
     return jnp.sum(matmul(first, grid.reshape(-1, grid.shape[-1])) * last, 1)

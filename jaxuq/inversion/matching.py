@@ -18,7 +18,8 @@ from jaxuq.priors.base import Rows
 
 _SPREAD_TOLERANCE = 0.025  # The most that smoothing may change a standard deviation.
 _FINE_GRID = 32  # A box with this many bins a side, none empty, is in reach but for a sliver.
-_MAX_PAIRS = 2**20
+_MAX_PAIRS = 2**20  # Of a sample and a node within its kernel.
+_NEGLIGIBLE_LOG = 16  # Nodes this far below every bin's centre in log-density get nothing.
 _SPARSE_GAP = 0.25  # From this gap on, spreads were over 10% too wide in simulations.
 _NOTABLE_LOSS = 0.01
 MAX_LOST = 0.05
@@ -45,17 +46,19 @@ def match(
     """
     arrays, run = (x, u, volumes, samples, log_density), partial(_on_host, boxed=boxed)
     if not is_traced(arrays):
-        return jax.device_put(run(*arrays))
-    shapes = Match(*(jax.ShapeDtypeStruct(s, volumes.dtype) for s in (volumes.shape, (), ())))
-    return jax.pure_callback(run, shapes, *jax.lax.stop_gradient(arrays), vmap_method="sequential")
+        return Match(*jax.device_put(run(*arrays)))
+    shapes = [jax.ShapeDtypeStruct(shape, volumes.dtype) for shape in (volumes.shape, (), ())]
+    arrays = jax.lax.stop_gradient(arrays)
+    return Match(*jax.pure_callback(run, shapes, *arrays, vmap_method="sequential"))
 
 
 def require_enough_nodes(weights: Array, found: Match, lost: Any, max_lost: Any) -> Array:
     """Refuse if the nodes cannot resolve the data, or (below `max_lost=1`) the mass lost."""
     gap, likely = found.gap, found.likely_lost
     gap, likely = (gap, likely) if is_traced(found) else map(np.asarray, (gap, likely))
+    # If most of the data are out of reach, the caller's error about that says more.
     weights = require(
-        gap <= 1,
+        (gap <= 1) | ((lost > max_lost) & (likely > 0.5)),
         "The nodes are too few: their outputs lie further apart than `observed` is wide. Use more "
         "nodes, or a narrower prior.",
         weights,
@@ -78,22 +81,21 @@ def doubts_about(lost: Float[Array, ""], gap: Float[Array, ""] | None) -> list[s
     return doubts
 
 
-def _on_host(x: Any, u: Any, volumes: Any, samples: Any, log_density: Any, boxed: bool) -> Match:
+def _on_host(x: Any, u: Any, volumes: Any, samples: Any, log_density: Any, boxed: bool) -> list:
     x, u, volumes, samples = map(np.asarray, (x, u, volumes, samples))
     masses, likely_lost, gap = np.zeros(len(u)), 0, 0
     counted = volumes > 0
-    log_density = None if log_density is None else np.asarray(log_density)
     if boxed:
-        inside = np.flatnonzero(counted & np.isfinite(log_density))
+        inside = np.flatnonzero(counted & np.isfinite(np.asarray(log_density)))
         masses[inside] = _on_fine_grid(u.take(inside, 0), volumes[inside])
     # Under `jit`, a bad argument may arrive here before its own check has raised.
     if not masses.any() and counted.any() and np.isfinite(samples).all():
         kept = np.flatnonzero(counted)
-        nodes = (array.take(kept, 0).astype(float, copy=False) for array in (x, u, volumes))
-        log_density = None if log_density is None else log_density[kept]
+        x, u, volumes = (a.take(kept, 0).astype(float, copy=False) for a in (x, u, volumes))
+        log_density = None if log_density is None else np.asarray(log_density)[kept]
         with np.errstate(over="ignore"):
-            masses[kept], likely_lost, gap = _by_distance(*nodes, samples, log_density)
-    return Match(*(np.asarray(part, volumes.dtype) for part in (masses, likely_lost, gap)))
+            masses[kept], likely_lost, gap = _by_distance(x, u, volumes, samples, log_density)
+    return [np.asarray(part, volumes.dtype) for part in (masses, likely_lost, gap)]
 
 
 def _on_fine_grid(unit: np.ndarray, volumes: np.ndarray) -> np.ndarray | float:
@@ -157,6 +159,7 @@ def _by_kernels(
     nearest sample: the largest fraction that keeps the spreads of the `watched` columns.
     """
     m = len(samples)
+    # Search far enough to cover about three times the sites within two SDs of the samples' mean.
     around = np.all(np.abs(sites.data[some_of(sites.data, 4096)]) < 2, 1).mean() * sites.n
     most = max(fewest, 2, int(min(3 * around, _MAX_PAIRS) / m))
     distances, near = query(sites, samples, most)
@@ -212,7 +215,7 @@ def _by_bins(
     centres = np.unique(centres[np.isfinite(gaps)])
     if not centres.size:
         return masses, gaps
-    members = np.flatnonzero(log_density >= log_density[centres].min() - 16)
+    members = np.flatnonzero(log_density >= log_density[centres].min() - _NEGLIGIBLE_LOG)
     bins, points, volumes = tree_of(points[centres]), points.take(members, 0), volumes[members]
     of_nodes, of_draws = (query(bins, rows, 1)[1][:, 0] for rows in (points, draws))
     probabilities = np.bincount(of_draws, minlength=bins.n) / len(draws)
@@ -228,7 +231,7 @@ def _by_bins(
 
 def _distinct(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A node for each distinct row, and each node's position among those."""
-    keys = sum(column * np.pi**-index for index, column in enumerate(points.T))
+    keys = points @ np.sqrt(np.pi + np.arange(points.shape[1]))
     if np.diff(np.sort(keys)).all():
-        return (np.arange(len(points)),) * 2
+        return np.arange(len(points)), np.arange(len(points))
     return np.unique(keys, return_index=True, return_inverse=True)[1:]

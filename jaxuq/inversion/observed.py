@@ -77,7 +77,9 @@ class Observed(eqx.Module):
 
         The box of anything but a box is the range of its samples.
         """
-        supported = True if self.measure is None else self.measure.log_prob_of_rows(u) > -jnp.inf
+        supported = jnp.ones(len(u), bool)
+        if self.measure is not None:
+            supported = jnp.isfinite(self.measure.log_prob_of_rows(u))
         if self.measure is not None and is_box(self.measure):
             return jax.lax.stop_gradient(self.measure.to_unit(u)), supported
         assert self.samples is not None

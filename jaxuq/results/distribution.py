@@ -357,7 +357,7 @@ class Distribution(Prior):
 
     def _log_prob_at_nodes(self) -> Float[Array, " n"]:
         prior = self.ensemble.prior
-        log_prior = 0 if prior is None else log_prob_at(prior, self.ensemble.x)
+        log_prior = jnp.zeros(()) if prior is None else log_prob_at(prior, self.ensemble.x)
         return add_log(log_prior, self._node_ratios)
 
     def _index_of(self, which: int | str) -> int:
