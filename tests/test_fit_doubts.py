@@ -9,6 +9,7 @@ import pytest
 from moment_cases import PRIOR, N, decay, decay_case
 
 import jaxuq as uq
+from jaxuq.moments import uncertainty
 from jaxuq.moments.fit import Fitter
 from jaxuq.moments.nodes import as_nodes
 from jaxuq.problems import pharmacokinetics
@@ -27,6 +28,21 @@ def test_monte_carlo_error_is_the_scatter_between_ensembles(key):
     fits = [uq.fit_moments(uq.Ensemble(x, jax.vmap(decay)(x)), y, lam=1e-2) for x in nodes]
     errors = np.mean([uq.monte_carlo_error(fit) for fit in fits[:20]], 0)
     np.testing.assert_allclose(errors, np.std([fit.mean() for fit in fits], 0), rtol=0.15)
+
+
+@pytest.mark.slow
+def test_monte_carlo_error_of_a_density_is_the_norm_of_its_influence(monkeypatch):
+    monkeypatch.setattr(uncertainty, "_MOST_GRADIENT_ENTRIES", 1024)
+    (ensemble, y), points = decay_case(), np.array([[1.2, 0.7], [1.0, 0.5], [1.5, 1.0]])
+
+    def density(log_factors):
+        weights = ensemble.weights * jnp.exp(log_factors)
+        moved = uq.Ensemble(ensemble.x, ensemble.u, weights, prior=PRIOR, model=decay)
+        return uq.fit_moments(moved, y, lam=1e-2).pdf(points)
+
+    expected = np.linalg.norm(jax.jit(jax.jacrev(density))(np.zeros(N)), axis=1)
+    found = uq.monte_carlo_error(uq.fit_moments(ensemble, y, lam=1e-2), lambda f: f.pdf(points))
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 def test_the_range_of_an_expectation_equals_cvxpys():

@@ -8,6 +8,7 @@ from moment_cases import decay_case, distance
 
 import jaxuq as uq
 from jaxuq import _weighted
+from jaxuq._widen import in_float64
 
 pytestmark = pytest.mark.usefixtures("float32")
 DECAY, MEANS = decay_case(noise=0.03)
@@ -37,7 +38,7 @@ def ensemble(key):
     return uq.push_forward(growth, PRIOR, 8192, key=key)
 
 
-def in_float64(function, ensemble, *data, **options):
+def in_x64(function, ensemble, *data, **options):
     """The same call on the same numbers, as a program that runs in x64 makes it."""
     with jax.enable_x64(True):
         data = jax.tree.map(lambda a: a.astype(float) if a.dtype == np.float32 else a, data)
@@ -50,7 +51,7 @@ def test_every_fit_is_the_float64_fit(ensemble):
         summary = study(seed, (30, 300, 1000)[seed % 3])
         for lam in (1, 0.1, 0.01):
             fit = uq.fit_moments(ensemble, summary, lam=lam)
-            expected = in_float64(uq.fit_moments, ensemble, summary, lam=lam)
+            expected = in_x64(uq.fit_moments, ensemble, summary, lam=lam)
             assert distance(fit, np.asarray(expected.weights)) < 2e-3
     assert {leaf.dtype.name for leaf in jax.tree.leaves(fit.outcome)} == {"float32", "int32"}
     assert not jax.config.read("jax_enable_x64")
@@ -85,29 +86,66 @@ def test_its_draws_are_those_of_the_float64_fit(ensemble, key):
         scores = fit.outcome.score(fit.terms, x, growth(x, np))
         return np.average(x, 0, np.maximum(np.asarray(scores), 0))
 
-    np.testing.assert_allclose(draws.mean(0), in_float64(weighted_mean, ensemble, summary), 0.1)
+    np.testing.assert_allclose(draws.mean(0), in_x64(weighted_mean, ensemble, summary), 0.1)
 
 
-@pytest.mark.parametrize("loss", [uq.L1(), pytest.param(uq.Huber(), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("loss", [uq.L1, pytest.param(uq.Huber, marks=pytest.mark.slow)])
 def test_other_losses_at_a_small_lam(loss):
     ensemble = uq.Ensemble(np.asarray(DECAY.x), np.asarray(DECAY.u))
-    y, options = np.float32(MEANS), {"sigma": 0.02, "loss": loss}
+    y, options = np.float32(MEANS), {"sigma": 0.02, "loss": loss()}
     for lam in (1, 1e-2, 1e-4):
-        expected = in_float64(uq.fit_moments, ensemble, y, lam=lam, **options)
+        expected = in_x64(uq.fit_moments, ensemble, y, lam=lam, **options)
         fit = uq.fit_moments(ensemble, y, lam=lam, **options)
         assert distance(fit, np.asarray(expected.weights)) < 1e-4
+
+
+SLOPES = np.linspace(1, 3, 6)
+
+
+class Tilted(uq.Loss):
+    """Closes over a NumPy array, which JAX cannot convert in both precisions, and has a loop."""
+
+    def __call__(self, r):
+        half_square = jax.lax.fori_loop(0, 2, lambda _, total: total + r**2 / 4, 0 * r)
+        return SLOPES * jax.nn.relu(r) + half_square
+
+    def prox(self, r, step):
+        return (r - jnp.clip(r, 0, SLOPES * step)).at[0].add(0) / (1 + step)
+
+
+def test_a_users_loss_runs_in_float64_and_still_in_float32():
+    r = np.linspace(-1, 2, 6) + 1e-10
+    before = jax.jit(lambda r: Tilted()(r))
+    single = before(r.astype(np.float32))
+    with jax.enable_x64(True):
+        loss = np.asarray(jax.jit(lambda r: in_float64(Tilted(), r))(r))
+        prox = np.asarray(in_float64(Tilted().prox, r, np.full(6, 0.25)))
+    slopes = SLOPES.astype(np.float32).astype(float)
+    np.testing.assert_allclose(loss, slopes * np.maximum(r, 0) + r**2 / 2, rtol=1e-14)
+    np.testing.assert_allclose(prox, (r - np.clip(r, 0, slopes / 4)) / 1.25, rtol=1e-14)
+    np.testing.assert_allclose(jax.jit(lambda r: Tilted()(r))(r.astype(np.float32)), single)
+
+
+@pytest.mark.slow
+def test_a_users_loss_and_statistic_may_close_over_numpy_arrays():
+    ensemble = uq.Ensemble(np.asarray(DECAY.x), np.asarray(DECAY.u))
+    options = {"sigma": 0.02, "lam": 1e-3, "loss": Tilted(), "constraint": uq.Bounds(upper=0.85)}
+    fit = uq.fit_moments(ensemble, np.float32(MEANS), **options)
+    assert fit.predicted.max() == pytest.approx(0.85) and fit.duality_gap < 1e-5 * fit.objective
+    scaled = uq.monte_carlo_error(fit, lambda fit: fit.mean()[0] * SLOPES)
+    np.testing.assert_allclose(scaled, uq.monte_carlo_error(fit)[0] * SLOPES, rtol=1e-4)
 
 
 @pytest.mark.slow
 def test_no_other_eager_call_is_short_of_precision(ensemble, key):
     summary = study(0, 1000)
-    path, expected = uq.lam_path(ensemble, summary), in_float64(uq.lam_path, ensemble, summary)
+    path, expected = uq.lam_path(ensemble, summary), in_x64(uq.lam_path, ensemble, summary)
     assert path.converged.all() and path.chi2.dtype == np.float32
     np.testing.assert_allclose(path.chi2, expected.chi2, rtol=1e-3)
 
     fit = uq.fit_moments(ensemble, summary, lam=0.1)
     errors = uq.monte_carlo_error(fit)
-    expected = in_float64(
+    expected = in_x64(
         lambda e, s: uq.monte_carlo_error(uq.fit_moments(e, s, lam=0.1)), ensemble, summary
     )
     assert errors.dtype == np.float32
@@ -120,7 +158,7 @@ def test_no_other_eager_call_is_short_of_precision(ensemble, key):
     assert streamed.status != uq.Status.IMPRECISE and streamed.weights.dtype == np.float32
 
     means = np.asarray(fit.predicted)
-    cost = in_float64(uq.moment_cost, ensemble.select([1, 5]), means[[1, 5]])
+    cost = in_x64(uq.moment_cost, ensemble.select([1, 5]), means[[1, 5]])
     assert uq.moment_cost(ensemble.select([1, 5]), means[[1, 5]]) == pytest.approx(
         float(cost), 1e-3
     )

@@ -16,11 +16,10 @@ from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.diagnosis import failure
 from jaxuq.moments.kernel import fit_kernel
 from jaxuq.moments.losses import Loss
-from jaxuq.moments.misfit import is_quadratic
 from jaxuq.moments.nodes import as_nodes, without_padding
 from jaxuq.moments.optimisers import Settings
 from jaxuq.moments.path import cross_validate
-from jaxuq.moments.precision import call_kernel, can_widen
+from jaxuq.moments.precision import accurately
 from jaxuq.moments.problem import Scalar, Terms
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.status import Status
@@ -112,11 +111,7 @@ def solve_terms(
 
 
 class Fitter:
-    """Fits on one ensemble. It pads the nodes, and chooses the precision.
-
-    An eager fit tries float32, which is faster, and is done again in float64 unless it is
-    accurate. After that, so are all the later fits.
-    """
+    """Fits on one ensemble, padded once. After one has needed float64, the rest start there."""
 
     def __init__(self, ensemble: Ensemble, settings: Settings) -> None:
         self.ensemble, self.nodes = ensemble, as_nodes(ensemble)
@@ -125,20 +120,10 @@ class Fitter:
     def __call__(
         self, terms: Terms, lam: Scalar | LamRule, start: MomentFit | None = None
     ) -> MomentFit:
-        arguments = (
-            self.nodes,
-            terms,
-            lam,
-            None if start is None else start.outcome.score,
-            self.settings,
+        score = None if start is None else start.outcome.score
+        outcome, self.widen = accurately(
+            fit_kernel, self.nodes, terms, lam, score, self.settings, widen=self.widen
         )
-        may_widen = can_widen(self.nodes.u, arguments)
-        # Without whitening the condition number is squared, which float32 can seldom afford.
-        self.widen |= may_widen and not is_quadratic(terms)
-        outcome, accurate = call_kernel(fit_kernel, *arguments, widen=self.widen)
-        if may_widen and not self.widen and not accurate:
-            self.widen = True
-            outcome, _ = call_kernel(fit_kernel, *arguments, widen=True)
         outcome = outcome._replace(weights=without_padding(outcome.weights, len(self.ensemble.u)))
         rule = lam if isinstance(lam, LamRule) else None
         return MomentFit(self.ensemble, terms, rule, outcome, self.settings)

@@ -39,6 +39,11 @@ class Score(eqx.Module):
         columns = terms.standardise(terms.columns(x, u) - self.centre)
         return self.level + scores_of(columns, self.slopes, self.idle)
 
+    def about(self, centre: Vector, terms: Terms) -> "Score":
+        """The same function, written about another centre."""
+        change = scores_of(terms.standardise(centre - self.centre), self.slopes, self.idle)
+        return Score(centre, self.level + change, self.slopes, self.idle)
+
 
 class Outcome(NamedTuple):
     weights: Float[Array, " n"]
@@ -87,13 +92,9 @@ def narrowed(outcome: Outcome, nodes: Nodes, terms: Terms, dtype: Any) -> Outcom
     The score is centred afresh, on the fitted means. About the prior's means, which may be far
     away, its terms would be large and would cancel.
     """
-    score = outcome.score
     means = _weighted.total(outcome.weights, terms.columns(nodes.x, nodes.u))
     centre = jax.lax.stop_gradient(means).astype(dtype).astype(means.dtype)
-    level = score.level + scores_of(
-        terms.standardise(centre - score.centre), score.slopes, score.idle
-    )
-    return cast(outcome._replace(score=Score(centre, level, score.slopes, score.idle)), dtype)
+    return cast(outcome._replace(score=outcome.score.about(centre, terms)), dtype)
 
 
 def _judge_discrepancy(terms: Terms, outcome: Outcome) -> Int[Array, ""]:
@@ -141,9 +142,10 @@ def _search(
 
 def _warm_params(solver: Solver, start: Score, cold: Array) -> Array:
     problem = solver.problem
-    moved = problem.terms.standardise(problem.centre - start.centre)
     variables = matmul(solver.basis.inverse, start.slopes * problem.scale)
-    params = jnp.append(start.level + matmul(moved, start.slopes), variables).astype(cold.dtype)
+    params = jnp.append(start.about(problem.centre, problem.terms).level, variables).astype(
+        cold.dtype
+    )
     return jnp.where(jnp.isfinite(params).all(), params, cold)
 
 

@@ -1,6 +1,8 @@
 """Three doubts about a fit: sampling error, Monte Carlo error, and what the data leave open."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,18 +14,21 @@ from scipy.special import chdtri
 
 from jaxuq._checks import as_count, as_key, as_scalar, require, require_eager, require_fits
 from jaxuq._compiled import filter_jit, jit
-from jaxuq._jax import safe_sqrt
 from jaxuq.data.summary import Summary
 from jaxuq.moments.fit import Fitter, checked, settings_for_refits
-from jaxuq.moments.kernel import fit_kernel
+from jaxuq.moments.kernel import Outcome, Score, fit_kernel
 from jaxuq.moments.misfit import is_quadratic
-from jaxuq.moments.nodes import Nodes, as_nodes, without_padding
-from jaxuq.moments.precision import call_kernel, can_widen
+from jaxuq.moments.nodes import Nodes, as_nodes
+from jaxuq.moments.optimisers import Settings
+from jaxuq.moments.precision import accurately
+from jaxuq.moments.problem import Terms
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.status import Status
 from jaxuq.moments.target import Target
 
 Statistic = Callable[[MomentFit], Any]
+# How many numbers the gradients of a statistic may hold at once.
+_MOST_GRADIENT_ENTRIES = 2**24
 
 
 class Range(NamedTuple):
@@ -91,37 +96,64 @@ def monte_carlo_error(fit: MomentFit, statistic: Statistic = MomentFit.mean) -> 
     weights. That is right for independent nodes, and an upper estimate for Sobol points.
     """
     _check(fit, "monte_carlo_error", statistic=statistic)
-    may_widen = can_widen(fit.ensemble.u)
-    widen = may_widen and not is_quadratic(fit.terms)
-    errors, accurate = call_kernel(_influence, fit, statistic, widen=widen)
-    if may_widen and not widen and not accurate:
-        errors, _ = call_kernel(_influence, fit, statistic, widen=True)
-    return errors
+    shape = eqx.filter_eval_shape(lambda fit: jnp.asarray(statistic(fit)), fit).shape
+    nodes, size, errors, widen = as_nodes(fit.ensemble), math.prod(shape), [], False
+    count = min(size, max(1, _MOST_GRADIENT_ENTRIES // len(nodes.u)))
+    refit = (nodes, fit.terms, fit.setting, fit.outcome.score, settings_for_refits(fit))
+    for first in range(0, size, count):
+        # The chain rule is split in two, so that only the fit's part need run in float64.
+        gradients = _gradients(fit, statistic, first + np.arange(count), len(nodes.u))
+        block, widen = accurately(_influence, *refit, gradients, widen=widen)
+        errors.append(np.asarray(block))
+    return jax.device_put(np.concatenate(errors)[:size].reshape(shape))
+
+
+def _differentiable_parts(prior_weights: Array, outcome: Outcome) -> tuple[Array, Outcome]:
+    return prior_weights, eqx.filter(outcome, eqx.is_inexact_array)
 
 
 @filter_jit
-def _influence(fit: MomentFit, statistic: Statistic, widen: bool) -> tuple[Array, Array]:
-    """The norm of the statistic's gradient in the nodes' log weights, and if it is accurate."""
+def _gradients(fit: MomentFit, statistic: Statistic, entries: Any, padded: int) -> Any:
+    """The gradients of these entries of the statistic in the fit's `_differentiable_parts`."""
+    n = len(fit.weights)
 
-    def refit(log_factors: Float[Array, " n"]) -> tuple[Array, Array]:
-        weights = fit.ensemble.weights * jnp.exp(log_factors)
-        ensemble = eqx.tree_at(lambda e: e.weights, fit.ensemble, weights / weights.sum())
-        settings, start = settings_for_refits(fit), fit.outcome.score
+    def value(prior_weights: Array, outcome: Outcome) -> Array:
+        outcome = eqx.combine(outcome._replace(weights=outcome.weights[:n]), fit.outcome)
+        parts = (prior_weights[:n], outcome)
+        again = eqx.tree_at(lambda fit: (fit.ensemble.weights, fit.outcome), fit, parts)
+        return jnp.ravel(jnp.asarray(statistic(again)))[entries]
+
+    prior_weights, weights = (
+        jnp.pad(each.weights, (0, padded - n)) for each in (fit.ensemble, fit)
+    )
+    parts = _differentiable_parts(prior_weights, fit.outcome._replace(weights=weights))
+    values, pull_back = jax.vjp(value, *parts)
+    return jax.lax.map(pull_back, jnp.eye(len(entries), dtype=values.dtype))
+
+
+@partial(jit, static_argnames=("settings", "widen"))
+def _influence(
+    nodes: Nodes,
+    terms: Terms,
+    lam: Any,
+    start: Score,
+    settings: Settings,
+    gradients: Any,
+    widen: bool,
+) -> tuple[Array, Array]:
+    """The norm of each gradient, carried back through the fit to the nodes' log weights."""
+
+    def refit(log_factors: Float[Array, " n"]) -> tuple[Any, Array]:
+        weights = nodes.weights * jnp.exp(log_factors)
+        weights /= weights.sum()
         outcome, accurate = fit_kernel(
-            as_nodes(ensemble), fit.terms, fit.setting, start, settings, widen
+            nodes._replace(weights=weights), terms, lam, start, settings, widen
         )
-        outcome = outcome._replace(weights=without_padding(outcome.weights, len(weights)))
-        again = MomentFit(ensemble, fit.terms, fit.rule, outcome, settings)
-        return jnp.asarray(statistic(again)), accurate
+        outcome = outcome._replace(score=outcome.score.about(start.centre, terms))
+        return _differentiable_parts(weights, outcome), accurate
 
-    values, pull_back, accurate = jax.vjp(refit, jnp.zeros_like(fit.weights), has_aux=True)
-
-    def error(index: Array) -> Array:
-        unit = jax.nn.one_hot(index, values.size, dtype=values.dtype)
-        (influence,) = pull_back(unit.reshape(values.shape))
-        return safe_sqrt(jnp.sum(influence**2))
-
-    return jax.lax.map(error, jnp.arange(values.size)).reshape(values.shape), accurate
+    _, pull_back, accurate = jax.vjp(refit, jnp.zeros_like(nodes.weights), has_aux=True)
+    return jax.lax.map(lambda each: jnp.linalg.norm(pull_back(each)[0]), gradients), accurate
 
 
 def expectation_range(
