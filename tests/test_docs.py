@@ -1,10 +1,14 @@
-"""The manual's code runs."""
+"""The manual's code runs as users run it."""
 
+import multiprocessing
+import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import jax
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -15,14 +19,27 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
-def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "Agg")
+@pytest.fixture(scope="module")
+def users_process():
+    """A new interpreter, with JAX's defaults: float32, and XLA's optimiser on."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield process
+
+
+def run(name, code, folder):
+    os.chdir(folder)
+    os.environ["MPLBACKEND"] = "Agg"
+    assert not jax.config.jax_enable_x64
+    assert not jax.config.read("jax_disable_most_optimizations")
     namespace = {"__name__": "__main__"}
-    for index, block in enumerate(blocks(page)):
-        exec(compile(block, f"{page.name}, block {index + 1}", "exec"), namespace)
-    assert "jaxuq" in "".join(blocks(page))
+    for index, block in enumerate(code):
+        exec(compile(block, f"{name}, block {index + 1}", "exec"), namespace)
+    return "uq" in namespace or "jaxuq" in namespace
+
+
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path, users_process):
+    assert users_process.submit(run, page.name, blocks(page), tmp_path).result()
 
 
 def test_importing_loads_nothing_heavy_and_sets_nothing():

@@ -1,6 +1,7 @@
 """The statistics that a summary fits, each the average of one column, and their standard errors."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
 from jaxuq._checks import as_count, as_scalar, as_vector, require
+from jaxuq._compiled import jit
 from jaxuq._jax import divide, safe_sqrt
 from jaxuq.data.assay import Assay
 from jaxuq.data.spread import Values, moderated_variance
@@ -100,7 +102,7 @@ def _items(mapping: Any, name: str, example: str) -> Any:
     return (mapping or {}).items()
 
 
-@jax.jit(static_argnames="columns")
+@partial(jit, static_argnames="columns")
 def targets_and_errors(
     columns: tuple[Column, ...],
     mean: Values,

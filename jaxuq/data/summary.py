@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, as_rows, as_vector, is_traced, require
+from jaxuq._compiled import jit
 from jaxuq._jax import divide, safe_sqrt
 from jaxuq.data.assay import Assay, chance_at_most
 from jaxuq.data.columns import (
@@ -237,7 +238,7 @@ def _as_floor(value: Any) -> Float[Array, " 2"]:
     return floor if floor.size == 2 else floor * np.array([1, 2], floor.dtype)
 
 
-@jax.jit
+@jit
 def _features(summary: Summary, u: Float[Array, "n q"]) -> Float[Array, "n m"]:
     u = u if summary.position is None else u[:, summary.position]
     reading, noise = summary.assay.moments(u)
@@ -262,7 +263,7 @@ def _varied(summary: Summary) -> np.ndarray | slice:
     return slice(None) if len(group) == len(summary.mean) else group
 
 
-@jax.jit
+@jit
 def _resampled(summary: Summary, key: PRNGKeyArray) -> Summary:
     target, sigma, influence = summary.target, summary.sigma, summary.influence
     column_key, subject_key = jax.random.split(key)

@@ -54,6 +54,10 @@ class UnsavedPrior(Unsaved, Prior):
         return self.log
 
     @property
+    def fixed(self) -> tuple[bool, ...]:
+        return tuple((self.lower == self.upper).tolist())
+
+    @property
     def drawable(self) -> bool:
         return False
 

@@ -179,6 +179,10 @@ class Distribution(Prior):
         return super().log_scaled if self.ensemble.prior is None else self.prior.log_scaled
 
     @property
+    def fixed(self) -> tuple[bool, ...]:
+        return super().fixed if self.ensemble.prior is None else self.prior.fixed
+
+    @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
         return super().bounds if self.ensemble.prior is None else self.prior.bounds
 
@@ -262,6 +266,8 @@ class Distribution(Prior):
         logarithm for a log-scaled input.
         """
         index = self._index_of(which)
+        if self.fixed[index]:
+            raise ValueError(f"`which` is {self.names[index]!r}, whose one value has no density.")
         if isinstance(bins, Sequence) or jnp.ndim(bins):
             edges = as_vector(bins, "bins")
             increasing = jnp.all(jnp.diff(edges) > 0) & (edges.size > 1)
