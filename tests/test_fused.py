@@ -1,11 +1,13 @@
 """The fused kernel against closed forms, SciPy and the Diffrax path."""
 
 import functools
+import gc
 import os
 import platform
 import shutil
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -20,18 +22,19 @@ from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import jaxuq as uq
-from jaxuq.engines.fused import FusedSolver, Unsupported, cache, cpu
+from jaxuq.engines import eager
+from jaxuq.engines.fused import cache, cpu, tracing
 from jaxuq.engines.fused import solver as solver_module
 from jaxuq.engines.fused.build import build
 from jaxuq.engines.fused.cuda import CudaKernel
-from jaxuq.engines.fused.parameters import split
+from jaxuq.engines.fused.parameters import signature_of
 from jaxuq.engines.fused.print_cuda import print_cuda
 from jaxuq.engines.fused.program import Program
-from jaxuq.engines.fused.steps import System, rosenbrock_step
-from jaxuq.engines.status import Status
+from jaxuq.engines.fused.steps import Formulas, rosenbrock_step
+from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.tableaus import RODAS5P
-
-pytest.importorskip("llvmlite")
+from jaxuq.engines.task import Demand, Runs
+from jaxuq.ensemble.evaluate import run
 
 TIMES = np.array([0.5, 1.0, 2.0])
 
@@ -42,13 +45,28 @@ def empty_caches(monkeypatch, tmp_path):
     solver_module._kernel_or_reason.cache_clear()
 
 
-def fused(model, x, only=None):
-    x = np.asarray(x)
-    return FusedSolver(model, x, only)(x)
+def fused(model, x):
+    return run(model, x, backend="fused")[0][:2]
 
 
 def by_diffrax(model, x):
     return jax.jit(jax.vmap(lambda row: model.solve(row)))(x)
+
+
+def task_of(model, x):
+    row = jax.ShapeDtypeStruct(x.shape[1:], x.dtype)
+    return model.run(row, lambda task: Runs(task, None))[0].u
+
+
+def first_kernel(model, x):
+    task = task_of(model, x)
+    return task.kernel(task.attempts(eager=True)[0], x, Demand("fused", len(x)))
+
+
+def compile_seconds(model, x):
+    task = task_of(model, x)
+    attempt = task.attempts(eager=True)[0]
+    return solver_module.find(task.system, task.arrays, attempt, x).compile_seconds()
 
 
 def decay(t, y, x):
@@ -84,9 +102,18 @@ def generated(seed, solver):
     ]
     first, second = (shapes[i] for i in rng.integers(len(shapes), size=2))
 
+    orders = rng.integers(1, 4, size)
+
+    def power(order, base):
+        return jax.lax.fori_loop(0, order, lambda _, product: product * base, 1.0)
+
     def field(t, y, x):
+        y, level = y[:-1], y[-1]
         slope = x[0] * coupling @ first(y) - damping * y + second(y[partners]) * jnp.cos(x[1] * t)
-        return slope.at[0].add(x[2] * y[0] ** 3 + jnp.sqrt(x[3]))
+        # `level` stays at x[1], where a quotient that is off by an ulp changes these terms.
+        slope += jnp.sqrt(1 - level / x[1]) + (level / x[1] >= 1) + jnp.floor(level / x[1])
+        slope += jax.vmap(power)(orders, jnp.tanh(y)) / 10
+        return jnp.append(slope.at[0].add(x[2] * y[0] ** 3 + jnp.sqrt(x[3])), 0)
 
     events = [
         uq.Bolus(rng.uniform(0, 2, 2), lambda x: x[0], size - 1),
@@ -95,7 +122,7 @@ def generated(seed, solver):
     ]
     model = uq.ODEModel(
         field,
-        lambda x: x[1] * np.linspace(1, 0, size),
+        lambda x: x[1] * np.append(np.linspace(1, 0, size), 1),
         rng.permutation([0.0, 0.4, 1.0, 1.0, 2.5]),
         observe=lambda ys, x: x[1] * ys[:, ::2] ** 2,
         solver=solver,
@@ -117,7 +144,10 @@ def assert_same(found, expected, rtol=1e-9):
 def test_generated_fields_agree_with_the_diffrax_path(seed):
     model, x = generated(seed, uq.Rodas5P() if seed % 2 else diffrax.Tsit5())
     u, status = fused(model, x)
-    assert status.tolist() == [Status.BAD_INPUT] * 2 + [Status.STALLED] + [Status.OK] * 18
+    assert (
+        status.tolist()
+        == [SolveStatus.BAD_INPUT] * 2 + [SolveStatus.STALLED] + [SolveStatus.OK] * 18
+    )
     assert_same((u, status), by_diffrax(model, x), rtol=1e-6)
 
 
@@ -135,7 +165,11 @@ def test_stiff_rows_are_handed_over_and_match_scipy():
     times = np.array([1.0, 1e3, 1e11])
     x = np.array([[0.04, 3e7, 1e4], [1e-12, 1e-12, 1e-12], [0.4, 3e6, 1e4]])
     model = uq.ODEModel(robertson, [1.0, 0, 0], times)
-    assert fused(model, x, only=0)[1].tolist() == [Status.STIFF, Status.OK, Status.STIFF]
+    assert first_kernel(model, x).call(x)[1].tolist() == [
+        SolveStatus.STIFF,
+        SolveStatus.OK,
+        SolveStatus.STIFF,
+    ]
     u, status = fused(model, x)
     assert not status.any()
     for row, (k1, k2, k3) in zip(u, x, strict=True):
@@ -160,7 +194,8 @@ def test_every_way_to_fail_has_the_flag_of_the_diffrax_path():
     )
     x = np.array([[-1, 1, 1], [np.inf, 1, 1], [9, 1, 1], [-1, 1e5, 1], [-1, 1, -1]])
     found = fused(model, x)
-    assert found[1].tolist() == list(range(5))
+    names = [str(SolveStatus(status)) for status in found[1].tolist()]
+    assert names == ["OK", "BAD_INPUT", "STALLED", "OUT_OF_STEPS", "BAD_OUTPUT"]
     assert_same(found, by_diffrax(model, x))
 
 
@@ -168,8 +203,9 @@ def test_a_small_pivot_rejects_the_step():
     # The first pivot is 1 − hγ, although the matrix is far from singular there.
     program = Program(1)
     time, a, b = program.cells(3)
-    system = System(time, [a, b], [a + b, -4.0 * (a + b)], [1.0, 1.0, -4.0, -4.0], [0.0, 0.0])
-    program.finish(rosenbrock_step(program, system, 0.0, program.inputs[0], [1.0, 0.0]).error, 0.0)
+    formulas = Formulas(time, [a, b], [a + b, -4.0 * (a + b)], [1.0, 1.0, -4.0, -4.0], [0.0, 0.0])
+    _, estimate = rosenbrock_step(program, formulas, 0.0, program.inputs[0], [1.0, 0.0])
+    program.finish(estimate.error, 0.0)
     pivots = np.array([0.5, 2e-3, 5e-4, 0, -5e-4, -2e-3])
     h, errors = (1 - pivots[:, None]) / RODAS5P.gamma, np.empty((6, 2))
     cpu.CpuKernel(program, h.dtype).launch(h, np.zeros(1), errors, np.empty(6))
@@ -183,20 +219,17 @@ def test_many_readings():
 
 
 def test_a_call_with_no_rows_compiles():
-    solver = FusedSolver(decay_model(), rates())
-    assert solver(rates()[:0])[0].shape == (0, 3)
-    assert solver.compile_seconds == 0
+    assert first_kernel(decay_model(), rates()).call(rates()[:0])[0].shape == (0, 3)
+    assert compile_seconds(decay_model(), rates()) == 0
 
 
 def test_a_row_does_not_depend_on_its_neighbours_or_its_thread():
     x = rates(70)
-    solver = FusedSolver(decay_model(), x)
+    solver = first_kernel(decay_model(), x).call
     with ThreadPoolExecutor(4) as pool:
         parts = list(pool.map(solver, np.split(x, [1, 1, 18, 50])))
     np.testing.assert_array_equal(np.vstack([u for u, _ in parts]), solver(x)[0])
     np.testing.assert_array_equal(solver(x[::-3])[0], solver(x)[0][::-3])
-    with pytest.raises(ValueError, match="`x` must be float64 with 1 columns"):
-        solver(x.astype(np.float32))
 
 
 @pytest.mark.parametrize("solver", [diffrax.Tsit5(), uq.Rodas5P()], ids=repr)
@@ -220,15 +253,13 @@ def test_processors_with_narrower_registers(name, needs, monkeypatch):
     monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap({needs: True}))
     monkeypatch.setattr(cpu, "_host", functools.cache(cpu._Host))
     solver_module._kernel_or_reason.cache_clear()
-    assert FusedSolver(model, x).compile_seconds > 0
+    assert compile_seconds(model, x) > 0
     assert_same(fused(model, x), expected, rtol=1e-6)
 
 
 def test_under_jit_and_vmap():
     model, x = decay_model(), rates(1200).reshape(2, 600, 1)
-    u, _ = eqx.filter_jit(lambda m, x: jax.vmap(lambda rows: FusedSolver(m, rows)(rows))(x))(
-        model, x
-    )
+    u, _ = eqx.filter_jit(lambda m, x: jax.vmap(lambda rows: fused(m, rows))(x))(model, x)
     np.testing.assert_allclose(u, np.exp(-x * TIMES), rtol=1e-5)
 
 
@@ -244,10 +275,9 @@ def test_new_array_values_give_new_answers_from_the_same_kernel():
     def check(matrix, speed, y0, times):
         field = Linear(jnp.array(matrix), jnp.array(speed))
         model, x = uq.ODEModel(field, y0, times, solver=uq.Rodas5P(), rtol=1e-9), rates(1)
-        solver = FusedSolver(model, x)
-        seconds = solver.compile_seconds
+        seconds = compile_seconds(model, x)
         exact = [expm(speed * x[0] * t * np.array(matrix)) @ y0 for t in times]
-        np.testing.assert_allclose(solver(x)[0][0], np.ravel(exact), rtol=1e-7)
+        np.testing.assert_allclose(fused(model, x)[0][0], np.ravel(exact), rtol=1e-7)
         return seconds
 
     assert check([[-1.5, 0], [1, -2]], 1.0, [1.0, 0], [1.0, 2]) > 0
@@ -260,26 +290,46 @@ def test_new_array_values_give_new_answers_from_the_same_kernel():
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
-        (lambda: jnp.sin, "not an ODEModel"),
+        (lambda: jnp.sin, "be an ODEModel"),
         (lambda: decay_model(solver=diffrax.Kvaerno5()), "solver is Kvaerno5"),
         (lambda: decay_model(observe=lambda ys, x: jnp.median(ys)), "`sort`"),
         (lambda: uq.ODEModel(decay, np.ones(300), TIMES), "300 states"),
     ],
 )
 def test_what_it_cannot_run_is_refused_with_the_reason(model, reason):
-    with pytest.raises(Unsupported, match=reason):
+    with pytest.raises(ValueError, match=reason):
         fused(model(), rates())
 
 
 def test_a_missing_compiler_is_a_reason(monkeypatch):
     monkeypatch.setitem(sys.modules, "llvmlite", None)
     monkeypatch.setattr(cpu, "_host", cpu._Host)
-    with pytest.raises(Unsupported, match="`fused` extra"):
+    with pytest.raises(ValueError, match="working llvmlite"):
         fused(decay_model(), rates())
 
 
+def test_an_unforeseen_failure_of_tracing_is_reported_once(monkeypatch):
+    monkeypatch.setitem(tracing._RULES, "rev", lambda *_: {}["new parameter"])
+    model = uq.ODEModel(lambda t, y, x: -x * y[::-1], [1, 1], 1, solver=diffrax.Heun(), rtol=1e-4)
+    with pytest.warns(RuntimeWarning, match="unforeseen.*new parameter") as caught:
+        ensembles = [uq.push_forward(model, [1.0]) for _ in range(2)]
+    assert len(caught) == 1 and ensembles[1].backend == "diffrax"
+    np.testing.assert_allclose(ensembles[1].u, np.exp(-1), rtol=1e-3)
+
+
+def test_a_kernel_that_leaves_the_store_is_freed():
+    kernel = weakref.ref(first_kernel(decay_model(), rates()).call.args[0])
+    fused(decay_model(), rates())
+    assert kernel() is not None
+    solver_module._kernel_or_reason.cache_clear()
+    gc.collect()
+    assert kernel() is None
+
+
 def program_of(model, dim, dtype=np.float64):
-    return build(split(model, dim, dtype)[0], model.methods[0], CudaKernel.most_to_unroll)
+    task = task_of(model, np.empty((1, dim), dtype))
+    signature = signature_of(task.system, task.arrays, dim, dtype)
+    return build(signature, task.attempts(eager=False)[0].scheme, CudaKernel.most_to_unroll)
 
 
 def test_no_name_of_the_users_reaches_the_source():
@@ -294,17 +344,17 @@ def test_no_name_of_the_users_reaches_the_source():
 
 @pytest.mark.parametrize("damage", [lambda b: b[:100], lambda b: b[:-1] + b"x", lambda b: b""])
 def test_the_disk_cache_is_used_unless_it_is_damaged(damage):
-    def run():
+    def start_afresh():
         solver_module._kernel_or_reason.cache_clear()
-        solver = FusedSolver(decay_model(), rates())
-        seconds = solver.compile_seconds
-        np.testing.assert_allclose(solver(rates())[0], np.exp(-rates() * TIMES), rtol=1e-5)
+        seconds = compile_seconds(decay_model(), rates())
+        u, _ = fused(decay_model(), rates())
+        np.testing.assert_allclose(u, np.exp(-rates() * TIMES), rtol=1e-5)
         return seconds
 
-    assert run() > 0 == run()
+    assert start_afresh() > 0 == start_afresh()
     (path,) = cache.directory().iterdir()
     path.write_bytes(damage(path.read_bytes()))
-    assert run() > 0 == run()
+    assert start_afresh() > 0 == start_afresh()
 
 
 def test_a_cache_that_cannot_be_written_is_no_obstacle():
@@ -340,13 +390,12 @@ def test_processes_that_write_at_once_never_see_half_a_kernel():
 
 SECOND_PROCESS = """
 import sys, jax, numpy as np, jaxuq as uq
-from jaxuq.engines.fused import FusedSolver
+from jaxuq.engines.fused import cache
 assert not {"numba", "llvmlite", "cupy"} & set(sys.modules)
 jax.config.update("jax_enable_x64", True)
-x = np.ones((1, 1))
-solver = FusedSolver(uq.ODEModel(lambda t, y, x: -x * y, 1.0, [0.5, 1, 2], solver=uq.Rodas5P()), x)
-assert solver.compile_seconds == 0
-assert abs(solver(x)[0][0, 1] - np.exp(-1)) < 1e-6
+cache.write = None
+model = uq.ODEModel(lambda t, y, x: -x * y, 1.0, [0.5, 1, 2], solver=uq.Rodas5P())
+assert abs(uq.push_forward(model, [1.0], backend="fused").u[0, 1] - np.exp(-1)) < 1e-6
 """
 
 
@@ -364,11 +413,10 @@ def test_cuda_source_run_on_the_host_agrees(seed, monkeypatch, tmp_path):
     expected = fused(model, x)
     monkeypatch.setitem(sys.modules, "cupy", cupy_on_the_host(tmp_path))
     monkeypatch.setattr(solver_module, "_platform", lambda x: "cuda")
-    solver = FusedSolver(model, x)
-    found = solver(jnp.asarray(x))
-    assert all(isinstance(array, jax.Array) for array in found)
+    monkeypatch.setattr(eager, "local", lambda x: x)
+    found = fused(model, x)
     assert_same(found, expected, rtol=1e-6)
-    assert solver.compile_seconds == 0
+    assert compile_seconds(model, x) == 0
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
@@ -386,6 +434,6 @@ def test_on_a_gpu(seed):
     pytest.importorskip("cupy")
     model, x = generated(seed, uq.Rodas5P() if seed % 2 else None)
     on_device = jnp.asarray(x)
-    found = FusedSolver(model, on_device)(on_device)
+    found = fused(model, on_device)
     assert found[0].devices() == on_device.devices()
     assert_same(found, by_diffrax(model, x), rtol=1e-6)

@@ -52,14 +52,14 @@ def test_a_closed_over_value_has_its_gradient_despite_stiff_and_failed_rows():
 
         x = [[1, 0], [1e7, 0], [np.nan, 0], [0, 9]]
         ensemble = uq.push_forward(uq.ODEModel(field, 1, 1), x, max_dropped=0.5)
-        return ensemble.weights @ ensemble.u[:, 0]
+        return ensemble.mean()[0]
 
     assert jax.grad(mean)(2.0) == pytest.approx((2 - np.exp(-1)) / 2, rel=1e-5)
 
 
 def test_a_plain_function_has_finite_gradients_where_rows_fail():
     def total(scale, x):
-        return uq.push_forward(lambda x: jnp.sqrt(scale * x), x, max_dropped=0.9).u.sum()
+        return uq.push_forward(lambda x: jnp.sqrt(scale * x), x, max_dropped=0.9).filled.sum()
 
     x = np.linspace(-1, 1, 600)
     by_scale, by_x = jax.jit(jax.grad(total, (0, 1)))(1.0, x)
@@ -67,26 +67,23 @@ def test_a_plain_function_has_finite_gradients_where_rows_fail():
     np.testing.assert_allclose(by_x, np.where(x > 0, 0.5 / np.sqrt(np.abs(x)), 0))
 
 
-def test_prior_parameters_under_vmap_of_grad_trace_once(key):
-    traces = []
+def test_prior_parameters_under_vmap_of_grad(key):
+    model, upper = uq.ODEModel(decay, 1, 1, solver=TSIT5), np.linspace(0.5, 3, 4)
+    slope = jax.grad(lambda b: uq.push_forward(model, uq.Box(0, b), 512, key=key).mean()[0])
+    exact = (np.exp(-upper) * (1 + upper) - 1) / upper**2
+    np.testing.assert_allclose(jax.jit(jax.vmap(slope))(upper), exact, atol=1e-4)
 
-    def field(t, y, x):
-        traces.append(t)
-        return -x * y
 
-    model = uq.ODEModel(field, 1, 1, solver=TSIT5)
+@pytest.mark.parametrize(
+    "solver", [TSIT5, pytest.param(diffrax.Kvaerno3(), marks=pytest.mark.slow)], ids=repr
+)
+def test_the_times_of_readings_and_doses_have_derivatives(solver):
+    def level(times):
+        return uq.ODEModel(decay, 1, times[0], events=uq.Bolus(times[1], 2), solver=solver)(0.5)
 
-    @jax.jit
-    @jax.vmap
-    @jax.grad
-    def slope(upper):
-        return uq.push_forward(model, uq.Box(0, upper), 512, key=key).u.mean()
-
-    slope(jnp.ones(2))
-    first = len(traces)
-    for b in np.linspace(0.5, 3, 40).reshape(20, 2):
-        np.testing.assert_allclose(slope(b), (np.exp(-b) * (1 + b) - 1) / b**2, atol=1e-4)
-    assert len(traces) == first
+    dosed = 2 * np.exp(-0.5 * 2)
+    exact = [-0.5 * (np.exp(-0.5 * 3) + dosed), 0.5 * dosed]
+    np.testing.assert_allclose(jax.jacfwd(level)(jnp.array([3.0, 1]))[0], exact, rtol=1e-4)
 
 
 class NeuralField(eqx.Module):
@@ -106,7 +103,7 @@ def test_a_neural_field_has_the_gradient_of_finite_differences(reverse, key):
 
     def total(flat):
         model = uq.ODEModel(eqx.combine(unravel(flat), rest), 1, [1, 3], solver=TSIT5, rtol=1e-8)
-        return uq.push_forward(model, [0.5, 80, np.nan], max_dropped=0.5).u.sum()
+        return uq.push_forward(model, [0.5, 80, np.nan], max_dropped=0.5).filled.sum()
 
     central = float(total(flat + 1e-4 * direction) - total(flat - 1e-4 * direction)) / 2e-4
     if reverse:

@@ -50,14 +50,86 @@ def test_flow_populations_have_the_papers_means(key):
         (diffrax.Dopri8(), 1e-6),
         (diffrax.Heun(), 1e-5),
         (diffrax.Euler(), 5e-3),
-        (diffrax.Kvaerno5(), 1e-5),
+        (diffrax.KenCarp3(), 1e-5),
+        # Restarted at each step it would be Euler's method, and err as much as that does.
+        (diffrax.LeapfrogMidpoint(), 2e-5),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (diffrax.Kvaerno5(), 1e-5),
+                (diffrax.KenCarp5(), 1e-5),
+                (diffrax.Sil3(), 1e-4),
+                (diffrax.ImplicitEuler(), 5e-3),
+                (diffrax.ReversibleHeun(), 1e-4),
+                (diffrax.SemiImplicitEuler(), 5e-3),
+                (diffrax.HalfSolver(diffrax.Heun()), 1e-4),
+            ]
+        ),
     ],
-    ids=["Dopri8", "Heun", "Euler", "Kvaerno5"],
+    ids=lambda value: type(value).__name__,
 )
 def test_any_diffrax_solver_follows_a_time_dependent_field(solver, tolerance):
     model = uq.ODEModel(lambda t, y, x: x * y * jnp.cos(t), 1, [2, 4], t0=1, solver=solver)
     exact = np.exp(0.7 * (np.sin([2, 4]) - np.sin(1)))
     np.testing.assert_allclose(model(0.7), exact, rtol=tolerance)
+
+
+def test_a_symplectic_solver_keeps_an_oscillators_energy():
+    def spring(t, y, x):
+        return y[1], -x * y[0]
+
+    y0 = np.ones(1), np.zeros(1)
+    u = uq.ODEModel(spring, y0, 100, solver=diffrax.SemiImplicitEuler(), rtol=1e-3)(1)
+    # Euler's method gains a factor of over 3 at these steps.
+    assert (u**2).sum() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.slow
+def test_leapfrog_survives_its_parasitic_mode():
+    model = uq.ODEModel(decay, 1, 12, solver=diffrax.LeapfrogMidpoint())
+    assert model(1)[0] == pytest.approx(np.exp(-12), rel=1e-3)
+
+
+def test_a_state_may_be_any_pytree():
+    def field(t, y, x):
+        return {"gut": -x[0] * y["gut"], "body": x[0] * y["gut"] * jnp.array([0.25, 0.75])}
+
+    y0, dose, left = {"gut": 0.0, "body": [0, 0]}, uq.Bolus(0, 4, "gut"), np.exp(-np.array([1, 2]))
+    model = uq.ODEModel(field, y0, [1, 2], events=dose, atol={"gut": 1e-9, "body": [1e-9, 1e-9]})
+    assert model.observables == ("body[0]", "body[1]", "gut")
+    exact = np.column_stack([1 - left, 3 - 3 * left, 4 * left])
+    np.testing.assert_allclose(model(1), exact.ravel(), rtol=1e-5)
+    by_name = uq.ODEModel(field, lambda x: y0, [1, 2], events=dose, observables=["gut", "body[1]"])
+    np.testing.assert_allclose(by_name(1), exact[:, [2, 1]].ravel(), rtol=1e-5)
+    matrix = uq.ODEModel(
+        lambda t, y, x: -x * y.T, np.eye(2), [1, 2], observe=lambda m, x: m[:, 1, 1]
+    )
+    np.testing.assert_allclose(matrix(1), left, rtol=1e-5)
+    with pytest.raises(ValueError, match="`field` must have the structure of `y0`"):
+        uq.ODEModel(lambda t, y, x: -y["gut"], y0, 1)(1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "key"], ids=["float32", "float64"])
+def test_times_keep_their_digits_far_from_zero(precision, request):
+    request.getfixturevalue(precision)
+    t0 = 1.7e9
+    model = uq.ODEModel(decay, 1, [t0 + 60], t0=t0, events=uq.Bolus(t0 + 20, 1))
+    np.testing.assert_allclose(model(0.005), np.exp(-0.3) + np.exp(-0.2), rtol=2e-5)
+    assert model.readouts().rows()[0].time == t0 + 60
+    forced = uq.ODEModel(lambda t, y, x: x * (t - t0), 0, [t0 + 60], t0=t0)
+    np.testing.assert_allclose(forced(1), 1800, rtol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_reading_within_rounding_of_a_dose_is_at_that_dose(dtype):
+    count = np.arange(1, 22)
+    doses = uq.Bolus(count.astype(dtype) * dtype(1 / 3), 1.0)
+    for ts in (count * 8 / 24, np.cumsum(np.full(21, 1 / 3))):
+        for read, given in (("after", count), ("before", count - 1)):
+            model = uq.ODEModel(lambda t, y, x: 0 * y, 0, ts, events=doses, read=read)
+            np.testing.assert_array_equal(model(1), given)
+    assert uq.ODEModel(decay, 2, 0.3, t0=0.1 * 3)(1) == 2
+    assert uq.ODEModel(decay, 0, 1 - 1e-9, events=uq.Bolus(1, 1))(1) == 0
 
 
 def test_times_may_be_unsorted_repeated_or_at_the_start():
@@ -143,6 +215,7 @@ def test_a_failed_call_says_why_and_is_nan_under_jit():
     model = uq.ODEModel(lambda t, y, x: x * y**2, 1, 2, solver=diffrax.Tsit5())
     with pytest.raises(RuntimeError, match="blows up"):
         model(1)
+    assert str(model.solve(1)[1]) == "STALLED"
     assert jnp.isnan(jax.jit(lambda x: model(x))(jnp.array([jnp.nan]))).all()
 
 
@@ -157,6 +230,7 @@ def test_a_failed_call_says_why_and_is_nan_under_jit():
         ({"t0": 2}, "`ts` must not be earlier"),
         ({"observe": [0]}, "`observe` must be a function"),
         ({"solver": diffrax.Tsit5}, "`solver` must be a Diffrax solver"),
+        ({"solver": diffrax.ShARK()}, "only SDEs"),
         ({"rtol": -1}, "`rtol` must lie"),
         ({"rtol": 1e-17}, "beyond float64"),
         ({"atol": [1, 2, 3]}, "`atol` has 3"),

@@ -3,9 +3,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.integrate import solve_ivp
 from scipy.linalg import expm
 
 import jaxuq as uq
+from jaxuq.problems import propane
 
 # Robertson's problem at t = 1e11, from the Bari test set for initial value problem solvers.
 ROBERTSON_RATES = [0.04, 3e7, 1e4]
@@ -106,14 +108,73 @@ def test_a_zero_pivot_rejects_the_step():
     assert not jnp.isfinite(step(1 / 0.21193756319429014)).any() and jnp.isfinite(step(1.0)).all()
 
 
-def test_float32_is_right_or_asks_for_x64(float32):
-    def model(end):
-        return uq.ODEModel(robertson, [1, 0, 0], end, solver=uq.Rodas5P())
-
+def test_what_float32_cannot_solve_is_solved_in_float64(float32):
     # Hairer and Wanner's values at t = 40.
     exact = [0.7158270687, 0.9185534765e-5, 0.2841637457]
-    np.testing.assert_allclose(model(40)(ROBERTSON_RATES), exact, rtol=1e-4)
-    with pytest.raises(RuntimeError, match="turn on x64"):
-        model(1e11)(ROBERTSON_RATES)
+    for rtol, error in ((None, 1e-4), (1e-9, 3e-7)):
+        model = uq.ODEModel(robertson, [1, 0, 0], 40, rtol=rtol)
+        np.testing.assert_allclose(model(ROBERTSON_RATES), exact, rtol=error)
+    model = uq.ODEModel(robertson, [1, 0, 0], 1e11)
+    for u in (model(ROBERTSON_RATES), uq.push_forward(model, [ROBERTSON_RATES] * 1100).u[-1]):
+        assert u.dtype == np.float32 and not jax.config.jax_enable_x64
+        np.testing.assert_allclose(u, ROBERTSON_END, rtol=1e-4)
     with pytest.raises(ValueError, match="Turn on x64"):
-        uq.ODEModel(robertson, [1, 0, 0], 1, rtol=1e-9)(ROBERTSON_RATES)
+        jax.jit(lambda k: uq.ODEModel(robertson, [1, 0, 0], 1, rtol=1e-9)(k))(jnp.ones(3))
+
+
+@pytest.mark.parametrize("end", [1e5, 1e6, 1e7, 1e8])
+def test_float32_is_accurate_just_short_of_failing(end, float32):
+    exact = solve_ivp(
+        lambda t, y: (
+            np.array([[-1, 0, 1], [1, -1, -1], [0, 1, 0]])
+            @ (ROBERTSON_RATES * np.array([y[0], y[1] ** 2, y[1] * y[2]]))
+        ),
+        *((0, end), [1, 0, 0], "LSODA"),
+        rtol=1e-10,
+        atol=1e-20,
+    ).y[:, -1]
+    np.testing.assert_allclose(uq.ODEModel(robertson, [1, 0, 0], end)(ROBERTSON_RATES), exact, 3e-4)
+
+
+@pytest.mark.parametrize("compiled_before", [False, True])
+def test_float64_leaves_the_users_numpy_arrays_usable(compiled_before, float32):
+    changes = np.array([[-1.0, 0, 1], [1, -1, -1], [0, 1, 0]])
+    partners = np.array([1, 2], np.int32 if compiled_before else np.int64)
+    ones, one = np.ones(3), np.array(1.0)
+
+    @jax.jit
+    def field(t, y, k):
+        rates = k * jnp.append(y[0], y[1] * y[partners])
+        return one * jnp.interp(t, ones, ones) * ones * (changes @ rates)
+
+    if compiled_before:
+        field(0.0, jnp.ones(3), jnp.ones(3))
+    model = uq.ODEModel(field, [1, 0, 0], 1e11, solver=uq.Rodas5P())
+    np.testing.assert_allclose(model(ROBERTSON_RATES), ROBERTSON_END, rtol=1e-4)
+    slope = jax.jit(lambda y: field(0.0, y, jnp.ones(3)))(jnp.ones(3))
+    assert slope.dtype == np.float32 and slope.tolist() == [0, -1, 1]
+
+
+def test_a_model_that_is_tied_to_float32_says_so(float32):
+    def field(t, y, k):
+        return jax.lax.add(robertson(t, y, k), np.zeros(3, np.float32))
+
+    with pytest.warns(RuntimeWarning, match="Turn on x64"), pytest.raises(RuntimeError):
+        uq.ODEModel(field, [1, 0, 0], 1e11, solver=uq.Rodas5P())(ROBERTSON_RATES)
+
+
+def test_a_function_that_overflows_on_the_way_is_run_in_float64(float32):
+    u = uq.push_forward(lambda x: jnp.log(jnp.exp(x)), [1.0, 200]).u
+    assert u.dtype == np.float32 and u[:, 0].tolist() == pytest.approx([1, 200])
+    with pytest.raises(ValueError, match="output is not finite"):
+        uq.push_forward(jnp.exp, [1.0, 200])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["fused", "diffrax"])
+def test_the_propane_ensemble_in_float32(backend, float32, key):
+    x = np.asarray(propane.prior().nodes(key, 64))
+    u = uq.push_forward(propane.model(), x, backend=backend, max_dropped=0).u
+    jax.config.update("jax_enable_x64", True)
+    exact = uq.push_forward(propane.model(rtol=1e-9), x.astype(float)).u
+    np.testing.assert_allclose(u, exact, rtol=3e-4)

@@ -11,8 +11,8 @@ from jaxtyping import Array, Int
 from jaxuq._checks import is_traced, require
 from jaxuq.models.readouts import Readouts
 
-# Tables round their times: 0.333 h is 20 minutes.
-_TIME_TOLERANCE = 1.5e-3
+# Tables round their times: 0.333 h is 20 minutes. They round to whole units at the coarsest.
+_TIME_TOLERANCE, _MOST_ROUNDING = 1.5e-3, 0.5
 
 
 class Row(NamedTuple):
@@ -29,7 +29,7 @@ class Row(NamedTuple):
 
     @property
     def label(self) -> str:
-        time = "" if self.time is None else f" at t = {self.time:g}"
+        time = "" if self.time is None else f" at t = {self.time:.12g}"
         return f"{self.name or 'value'}{time}" + ("" if self.arm is None else f" in {self.arm}")
 
 
@@ -120,13 +120,14 @@ def _at_times(rows: list[Row], outputs: np.ndarray, all_times: Any) -> Any:
     # Rounding cannot explain a gap that is a fair part of the model's own spacing.
     spacing = xp.diff(ts[order], prepend=-np.inf, append=np.inf)
     spacing = xp.minimum(spacing[1:], spacing[:-1])[xp.argsort(order)][nearest]
-    allowed = xp.minimum(_TIME_TOLERANCE * np.abs(times), spacing / 100) + 2e-7 * np.abs(times)
+    rounding = np.minimum(_TIME_TOLERANCE * np.abs(times), _MOST_ROUNDING)
+    allowed = xp.minimum(rounding, spacing / 100) + 2 * np.finfo(ts.dtype).eps * np.abs(times)
     close = xp.abs(ts[nearest] - times) <= allowed + 1e-12 * xp.abs(ts).max()
     if not is_traced(close) and not close.all():
         index = int(np.argmin(close))
         raise _mismatch(
             rows[index],
-            f"is at none of the model's times; the nearest is {ts[nearest[index]]:g}. Add it to "
+            f"is at none of the model's times; the nearest is {ts[nearest[index]]:.12g}. Add it to "
             "`ts`, or leave the row out with `where`",
         )
     message = "A time in the table is not among the model's. Outside `jit` the error names its row."

@@ -1,23 +1,22 @@
 """Jacobians at an ensemble's nodes: by autodiff, or fitted to neighbouring nodes."""
 
-from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxuq import _weighted
-from jaxuq._checks import as_count, is_traced, require, require_fits
-from jaxuq._jax import Packed, divide, einsum
+from jaxuq._checks import as_count, require, require_fits
+from jaxuq._compiled import filter_jit, jit
+from jaxuq._jax import divide, einsum
 from jaxuq._neighbours import nearest
+from jaxuq.engines.status import SolveStatus
+from jaxuq.engines.task import JacobianTask, Runs, Task
 from jaxuq.ensemble.ensemble import Ensemble
-from jaxuq.ensemble.evaluate import evaluate
-from jaxuq.ensemble.kernels import run_row
+from jaxuq.ensemble.evaluate import driver_for
 from jaxuq.inversion.cells import prior_of
-from jaxuq.models.base import ModelLike
-from jaxuq.models.ode import ODEModel
+from jaxuq.models.base import ModelLike, as_model
 from jaxuq.priors.base import Prior, Rows
 
 Jacobians = Float[Array, "n q d"]
@@ -44,7 +43,7 @@ def jacobians(
     require_fits((*ensemble.u.shape, dim), "ensemble")
     x = jnp.where(ok[:, None], ensemble.x, ensemble.x[ok.argmax()])
     if neighbours is None and ensemble.model is not None:
-        J = _differentiate(ensemble.model, x, ensemble.u.shape[1])
+        J = _differentiate(ensemble.model, x)
         J = _without_noise(J, x, ensemble.filled, ok)
         return _to_unit_inputs(prior, J, x) if unit_inputs else J
     count = min(4 * dim + 2, n - 1) if neighbours is None else as_count(neighbours, "neighbours")
@@ -56,33 +55,22 @@ def jacobians(
     return _fit_planes(prior, x, ensemble.filled, ok, count, bool(unit_inputs))
 
 
-class _Derivative(eqx.Module):
-    """A model whose outputs are another's Jacobian, so that it runs in the same chunks."""
+def _differentiate(model: ModelLike, x: Rows) -> Jacobians:
+    driver, (n, dim) = driver_for(x), x.shape
 
-    model: Packed[ModelLike]
-    reverse: bool = eqx.field(static=True)
-    only: int | None = eqx.field(static=True)
+    def differentiate(task: Task) -> Runs:
+        runs = driver(JacobianTask.of(task))
+        return runs._replace(u=runs.u.reshape(n, -1, dim))
 
-    def __call__(self, x: Float[Array, " d"]) -> Float[Array, "q d"]:
-        derivative = jax.jacrev if self.reverse else jax.jacfwd
-        return derivative(lambda x: run_row(self.model, self.only, x)[0])(x)
-
-
-def _differentiate(model: ModelLike, x: Rows, outputs: int) -> Jacobians:
-    derivative = partial(_Derivative, Packed(model), x.shape[1] > 16 * outputs)
-    # Eagerly, an ODE's fallback solver is compiled only if its first one fails.
-    hopeful = isinstance(model, ODEModel) and not is_traced(model, x)
-    J, ok = evaluate(derivative(0 if hopeful else None), x)
-    if hopeful and (is_traced(ok) or not ok.all()):
-        J, ok = evaluate(derivative(None), x)
+    runs, _ = as_model(model).run(jax.ShapeDtypeStruct((dim,), x.dtype), differentiate)
     return require(
-        ok,
+        runs.status == SolveStatus.OK,
         "The model's Jacobian is not finite at some nodes. Pass `neighbours=` to fit it instead.",
-        J.reshape(len(x), outputs, -1),
+        runs.u,
     )
 
 
-@jax.jit
+@jit
 def _without_noise(J: Jacobians, x: Rows, u: Rows, ok: Bool[Array, " n"]) -> Jacobians:
     """A conserved quantity's gradient is rounding error, which would pass for a new direction."""
     reach = jnp.maximum(jnp.ptp(x, 0), jnp.abs(x).max(0))
@@ -91,13 +79,13 @@ def _without_noise(J: Jacobians, x: Rows, u: Rows, ok: Bool[Array, " n"]) -> Jac
     return jnp.where(ok[:, None, None] & varies[:, None], J, 0)
 
 
-@eqx.filter_jit
+@filter_jit
 def _to_unit_inputs(prior: Prior, J: Jacobians, x: Rows) -> Jacobians:
     stretch = jax.vmap(jax.jacfwd(lambda row: prior.from_unit(row[None])[0]))(prior.to_unit(x))
     return einsum("nqd,nde->nqe", J, stretch)
 
 
-@eqx.filter_jit
+@filter_jit
 def _fit_planes(
     prior: Prior, x: Rows, u: Rows, ok: Bool[Array, " n"], count: int, unit_inputs: bool
 ) -> Jacobians:

@@ -1,50 +1,66 @@
 """How one run of a model ended, and what to try if it failed."""
 
+from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
+
+from jaxuq._compiled import jit
 
 
-class Status(IntEnum):
+class SolveStatus(IntEnum):
+    """Failures are numbered from 101, so that none equals the `Status` of a fit."""
+
     OK = 0
-    BAD_INPUT = 1
-    STALLED = 2
-    OUT_OF_STEPS = 3
-    BAD_OUTPUT = 4
-    # Only passed from the explicit method to the stiff one, and never the last word.
-    STIFF = 5
+    BAD_INPUT = 101
+    BAD_OUTPUT = 102
+    # From here on the solver gave up, and another attempt may succeed.
+    STALLED = 103
+    OUT_OF_STEPS = 104
+    # These two only pass a row on to the next attempt, and are never its final status.
+    STIFF = 105
+    IMPRECISE = 106
+
+    def __str__(self) -> str:
+        return self.name
 
 
 _REASONS = {
-    Status.BAD_INPUT: "the input, the initial state or the field there is not finite",
-    Status.STALLED: "the step size collapsed, as when the solution blows up or the field is NaN",
-    Status.OUT_OF_STEPS: "the step budget ran out: raise `max_steps`, or leave `solver` unset "
+    SolveStatus.BAD_INPUT: "the input, the initial state or the field there is not finite",
+    SolveStatus.STALLED: "the step size collapsed, as when the solution blows up or the field is "
+    "NaN",
+    SolveStatus.OUT_OF_STEPS: "the step budget ran out: raise `max_steps`, or leave `solver` unset "
     "if the model is stiff",
-    Status.BAD_OUTPUT: "the model's output is not finite",
+    SolveStatus.BAD_OUTPUT: "the model's output is not finite",
 }
-X64_ADVICE = (
-    'float32 may not be enough: turn on x64 with `jax.config.update("jax_enable_x64", True)`.'
-)
 
 
-def explain(counts: Any, dtype: Any) -> str:
-    """Say why runs failed, given how many ended in each `Status`."""
-    total = sum(counts)
-    sentences = [
-        f"In {counts[status]:,} of {total:,} runs, {reason}."
+def explain(counts: Sequence[int]) -> str:
+    """Say why runs failed, given their `tally`."""
+    total, count_of = sum(counts), dict(zip(SolveStatus, counts, strict=True))
+    return " ".join(
+        f"In {count_of[status]:,} of {total:,} runs, {reason}."
         if total > 1
         else f"{reason[0].upper()}{reason[1:]}."
         for status, reason in _REASONS.items()
-        if counts[status]
-    ]
-    return " ".join([*sentences, X64_ADVICE] if dtype == np.float32 else sentences)
+        if count_of[status]
+    )
 
 
-@jax.jit
+@jit
 def tally(statuses: Int[Array, "..."]) -> Int[Array, " kinds"]:
-    """How many runs ended in each `Status`."""
-    return jnp.stack([(statuses == kind).sum() for kind in Status])
+    """How many runs ended in each `SolveStatus`, in the order of their definition."""
+    return jnp.stack([(statuses == kind).sum() for kind in SolveStatus])
+
+
+def checked(u: Float[Array, " q"], status: Array) -> tuple[Float[Array, " q"], Int[Array, ""]]:
+    """One run's outputs and final status. It fails if an output is not finite, and then is NaN."""
+    unusable = (status == SolveStatus.OK) & ~jnp.isfinite(u).all()
+    status = jnp.where(unusable, jnp.int32(SolveStatus.BAD_OUTPUT), status)
+    return jnp.where(status == SolveStatus.OK, u, jnp.nan), status
+
+
+def status_of_inputs(*inputs: Array) -> Int[Array, ""]:
+    finite = jnp.stack([jnp.isfinite(values).all() for values in inputs]).all()
+    return jnp.where(finite, jnp.int32(SolveStatus.OK), jnp.int32(SolveStatus.BAD_INPUT))

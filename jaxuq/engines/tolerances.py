@@ -4,7 +4,19 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jax.lax import stop_gradient
+from jaxtyping import Array
+
+from jaxuq.engines.system import State
+
+
+def rtol_in(dtype: Any, rtol: float | None) -> float:
+    """A model's relative tolerance, or the default for this precision."""
+    return rtol or (1e-6 if dtype == np.float64 else 1e-5)
+
+
+def is_attainable(rtol: float | None, dtype: Any) -> bool:
+    return rtol is None or rtol >= 4 * float(np.finfo(dtype).eps)
 
 
 class Tolerances(NamedTuple):
@@ -22,38 +34,37 @@ class Tolerances(NamedTuple):
     of_peak: Any
     of_seed: Any
     of_largest: Any
+    seed: Any
     brief: Any
 
     @staticmethod
-    def of(rtol: float | None, atol: ArrayLike | None, dtype: Any) -> "Tolerances":
-        """A model's tolerances, with defaults that suit `dtype` where it gives none."""
-        eps, double = float(np.finfo(dtype).eps), dtype == np.float64
-        rtol = (1e-6 if double else 1e-5) if rtol is None else rtol
-        if rtol < 4 * eps:
-            advice = "" if double else " Turn on x64, or raise it."
-            raise ValueError(f"`rtol` is {rtol:g}, beyond {np.dtype(dtype)}'s precision.{advice}")
-        brief = max(1e-2 * rtol, 64 * eps)
-        if atol is not None:
-            return Tolerances(rtol, jnp.asarray(atol, dtype), 0.0, 0.0, 0.0, brief)
-        return Tolerances(rtol, 0.0, max(1e-6 * rtol, eps), 1e-18 if double else 1e-14, 0.0, brief)
+    def of(rtol: float | None, atol: State | None, y0: State, tighter: Array) -> "Tolerances":
+        """A model's tolerances, with defaults that suit the precision where it gives none.
 
-    def retrying(self, again: ArrayLike, dtype: Any) -> "Tolerances":
-        """The tolerances of a second attempt where `again` holds, and these elsewhere.
-
-        Tighter ones keep a solution from straying where it is unstable, such as below zero. A
-        floor at float64's rounding error lets a state that holds only such noise pass.
+        A last attempt is 100 times `tighter`, which keeps a solution from straying where it is
+        unstable, such as below zero. It also has a floor at float64's rounding error, so that a
+        state which holds only such noise passes.
         """
-        eps = float(np.finfo(dtype).eps)
-        factor = jnp.where(again, min(1.0, max(1e-2, 64 * eps / self.rtol)), 1).astype(dtype)
-        noise = jnp.where(again, 8 * eps if dtype == np.float64 else 0, 0).astype(dtype)
-        return self._replace(
-            rtol=self.rtol * factor,
-            atol=self.atol * factor,
-            of_peak=self.of_peak * factor,
-            of_largest=noise,
+        dtype, sizes = y0.dtype, jnp.abs(stop_gradient(y0))
+        eps, double = float(np.finfo(dtype).eps), dtype == np.float64
+        if not is_attainable(rtol, dtype):
+            advice = "" if double else " Turn on x64, call the model eagerly, or raise it."
+            raise ValueError(f"`rtol` is {rtol:g}, beyond {np.dtype(dtype)}'s precision.{advice}")
+        rtol = rtol_in(dtype, rtol)
+        factor = jnp.where(tighter, min(1.0, max(1e-2, 64 * eps / rtol)), 1).astype(dtype)
+        automatic = atol is None
+        return Tolerances(
+            rtol=rtol * factor,
+            atol=0.0 if automatic else stop_gradient(atol) * factor,
+            of_peak=max(1e-6 * rtol, eps) * factor if automatic else 0.0,
+            of_seed=(1e-18 if double else 1e-14) if automatic else 0.0,
+            of_largest=jnp.where(tighter, 8 * eps, 0).astype(dtype) if double else 0.0,
+            seed=sizes.min(where=sizes > 0, initial=jnp.inf),
+            brief=max(1e-2 * rtol, 64 * eps),
         )
 
-    def floor(self, seed: Array, largest: Array) -> Array:
-        """The part of the allowance that all states share."""
-        floor = self.of_seed * jnp.minimum(seed, largest) + self.of_largest * largest
-        return floor + jnp.finfo(largest.dtype).tiny
+    def relative(self, size: State, peak: State) -> State:
+        """The error allowed in each state, apart from `atol`."""
+        largest = peak.max()
+        floor = self.of_seed * jnp.minimum(self.seed, largest) + self.of_largest * largest
+        return self.rtol * size + self.of_peak * peak + (floor + jnp.finfo(size.dtype).tiny)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._checks import require_fits
-from jaxuq.ensemble.backends import Engine
+from jaxuq.engines.batches import Kernel
 
 # Calls are sized to last about this long: short enough for Ctrl-C, and to balance the threads.
 _SECONDS_PER_CALL = 0.02
@@ -51,17 +51,17 @@ def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], No
             bar.close()
 
 
-def run_chunks(engine: Engine, parts: list[Any], progress: bool | None) -> list[tuple[Any, Any]]:
+def run_chunks(kernel: Kernel, parts: list[Any], progress: bool | None) -> list[tuple[Any, Any]]:
     """The outputs and statuses of each device's rows. On the CPU, all arrays are NumPy's."""
     total = sum(map(len, parts))
-    require_fits((total, engine.outputs), "n")
+    require_fits((total, kernel.outputs), "n")
     if isinstance(parts[0], np.ndarray):
         # Compile here, once, where errors reach the caller.
-        engine.call(parts[0][:0])
+        kernel.call(parts[0][:0])
     with progress_bar(total, progress) as advance:
         if isinstance(parts[0], np.ndarray):
-            return [_on_cores(engine, x, advance) for x in parts]
-        return _in_threads([partial(_on_accelerator, engine, x, advance) for x in parts])
+            return [_on_cores(kernel, x, advance) for x in parts]
+        return _in_threads([partial(_on_accelerator, kernel, x, advance) for x in parts])
 
 
 def _in_threads(tasks: list[Callable[[threading.Event], Any]]) -> list[Any]:
@@ -83,11 +83,11 @@ def _in_threads(tasks: list[Callable[[threading.Event], Any]]) -> list[Any]:
             stop.set()
 
 
-def _on_accelerator(engine: Engine, x: Any, advance: Any, stop: threading.Event) -> Any:
+def _on_accelerator(kernel: Kernel, x: Any, advance: Any, stop: threading.Event) -> Any:
     blocks = []
-    for start in range(0, len(x), engine.most):
-        rows = jax.lax.dynamic_slice_in_dim(x, start, min(engine.most, len(x) - start))
-        blocks.append(engine.call(rows))
+    for start in range(0, len(x), kernel.most):
+        rows = jax.lax.dynamic_slice_in_dim(x, start, min(kernel.most, len(x) - start))
+        blocks.append(kernel.call(rows))
         # Stay one block ahead of the device, so that it is never idle and Ctrl-C is heard.
         jax.block_until_ready(blocks[-2:-1])
         advance(len(rows))
@@ -96,10 +96,10 @@ def _on_accelerator(engine: Engine, x: Any, advance: Any, stop: threading.Event)
     return tuple(jnp.concatenate(column) for column in zip(*blocks, strict=True))
 
 
-def _on_cores(engine: Engine, x: np.ndarray, advance: Any) -> tuple[np.ndarray, np.ndarray]:
+def _on_cores(kernel: Kernel, x: np.ndarray, advance: Any) -> tuple[np.ndarray, np.ndarray]:
     """A solve runs on one core, so each core's thread takes the next rows when it is free."""
-    n, size, lock = len(x), engine.group, threading.Lock()
-    u, status = _aligned_empty((n, engine.outputs), x.dtype), np.empty(n, np.int32)
+    n, size, lock = len(x), kernel.group, threading.Lock()
+    u, status = _aligned_empty((n, kernel.outputs), x.dtype), np.empty(n, np.int32)
     workers, taken = min(cores(), -(-n // size)), 0
 
     def work(stop: threading.Event) -> None:
@@ -108,12 +108,12 @@ def _on_cores(engine: Engine, x: np.ndarray, advance: Any) -> tuple[np.ndarray, 
         while not stop.is_set():
             with lock:
                 start = taken
-                groups = min(groups, engine.most // size, -(-(n - start) // (size * workers)))
+                groups = min(groups, kernel.most // size, -(-(n - start) // (size * workers)))
                 end = taken = min(start + groups * size, n)
             if start == end:
                 return
             began = time.perf_counter()
-            u[start:end], status[start:end] = engine.call(x[start:end])
+            u[start:end], status[start:end] = kernel.call(x[start:end])
             groups = max(int(groups * _SECONDS_PER_CALL / (time.perf_counter() - began + 1e-6)), 1)
             advance(end - start)
 

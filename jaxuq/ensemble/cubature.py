@@ -19,13 +19,7 @@ def cubature(model: ModelLike, prior: Prior, order: int, *, max_dropped: float =
     if not callable(model):
         raise TypeError(f"`model` must be a function of x, but is {model!r}.")
     x, weights = gauss_rule(as_prior(prior, "prior"), order)
-    runs = run(model, jnp.asarray(x))
+    runs, model = run(model, jnp.asarray(x))
     return Ensemble(
-        x,
-        runs.u,
-        weights,
-        prior=prior,
-        model=runs.model,
-        max_dropped=max_dropped,
-        backend=runs.backend,
+        x, runs.u, weights, prior=prior, model=model, max_dropped=max_dropped, backend=runs.backend
     )

@@ -1,6 +1,5 @@
 """Spread rows over devices, so that each draws, solves and keeps its own."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key
+from jaxuq._compiled import jit
 from jaxuq._jax import Packed
+from jaxuq.engines import eager
 from jaxuq.priors.base import Method, Prior
 
 BY_ROWS = PartitionSpec("nodes")
@@ -54,7 +55,7 @@ def draw(prior: Prior, key: Any, n: Any, method: Method, mesh: Mesh) -> Float[Ar
     return place(prior.nodes(key, n, method=method), mesh)
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4))
+@partial(jit, static_argnums=(2, 3, 4))
 def _draw_in_place(
     prior: Packed[Prior], key: PRNGKeyArray, n: int, method: Method, mesh: Mesh
 ) -> Array:
@@ -62,40 +63,35 @@ def _draw_in_place(
     return jax.lax.with_sharding_constraint(x, _sharding(mesh, n))
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(jit, static_argnums=1)
 def pad_evenly(x: Array, mesh: Mesh) -> Array:
     """Repeat the last row until every device has as many."""
     padded = jnp.pad(x, ((0, -len(x) % mesh.size), (0, 0)), mode="edge")
     return jax.lax.with_sharding_constraint(padded, NamedSharding(mesh, BY_ROWS))
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(jit, static_argnums=(1, 2))
 def trim(results: Any, rows: int, mesh: Mesh) -> Any:
     """Undo `pad_evenly`."""
     kept = jax.tree.map(lambda leaf: leaf[:rows], results)
     return jax.lax.with_sharding_constraint(kept, _sharding(mesh, rows))
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(jit, static_argnums=(1, 2))
 def every_nth(x: Array, stride: int, mesh: Mesh) -> Array:
     """A few rows of a split array, the same ones for every process."""
     return jax.lax.with_sharding_constraint(x[::stride], NamedSharding(mesh, PartitionSpec()))
 
 
-def local(x: Array) -> Any:
-    """This process's copy of an array that is not split: NumPy's if it lies on the CPU."""
-    data = x.addressable_data(0) if len(x.sharding.device_set) > 1 else x
-    return np.asarray(data) if next(iter(data.devices())).platform == "cpu" else data
+def local_parts(x: Array) -> list[Any]:
+    """This process's parts of a split array."""
+    return [eager.local(shard.data) for shard in x.addressable_shards]
 
 
-def on_each_shard(run: Callable[[list[Any]], list[Any]], x: Array) -> Any:
-    """Give `run` this process's parts of `x`, and join its results into arrays split as `x` is."""
+def joined(x: Array, *parts: Any) -> Array:
+    """One array from a part for each of `local_parts(x)`, split as `x` is."""
     shards = x.addressable_shards
-    results = run([local(shard.data) for shard in shards])
-
-    def join(*parts: Any) -> Array:
-        placed = [jax.device_put(part, s.device) for part, s in zip(parts, shards, strict=True)]
-        shape = len(x), *parts[0].shape[1:]
-        return jax.make_array_from_single_device_arrays(shape, x.sharding, placed)
-
-    return jax.tree.map(join, *results)
+    placed = [jax.device_put(part, s.device) for part, s in zip(parts, shards, strict=True)]
+    return jax.make_array_from_single_device_arrays(
+        (len(x), *parts[0].shape[1:]), x.sharding, placed
+    )

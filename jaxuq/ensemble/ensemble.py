@@ -1,21 +1,19 @@
 """Weighted inputs with their outputs."""
 
-import copy
 from numbers import Real
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxuq import _weighted
 from jaxuq._checks import as_rows, as_vector, is_traced, require
+from jaxuq._compiled import jit
 from jaxuq._jax import Packed, divide
-from jaxuq.engines.status import X64_ADVICE
-from jaxuq.models.base import ModelLike, as_model
-from jaxuq.models.labelled import Selected
+from jaxuq.models.base import ModelLike, as_model, replaced
+from jaxuq.models.labelled import Selected, pick_columns
 from jaxuq.priors.base import Prior, default_names
 
 
@@ -69,7 +67,10 @@ class Ensemble(eqx.Module):
         dropped = self.dropped_mass if traced else np.asarray(self.dropped_mass)
         why = "There `x` or `u` is not finite."
         if traced and backend is not None and u.dtype == np.float32:
-            why += f" {X64_ADVICE}"
+            why += (
+                " Under a transformation a solve is not repeated in float64: if float32 is not "
+                'enough, turn on x64 with `jax.config.update("jax_enable_x64", True)`.'
+            )
         self.weights = require(
             (dropped <= max_dropped) & (dropped < 1),
             too_many_dropped(None if traced else float(dropped), max_dropped, why),
@@ -110,13 +111,10 @@ class Ensemble(eqx.Module):
         if not columns or np.ndim(columns) > 1:
             raise ValueError(f"`outputs` must list at least one position, but is {outputs!r}.")
         model = None if self.model is None else Selected(as_model(self.model), columns)
-        chosen = copy.copy(self)
-        object.__setattr__(chosen, "u", self.u[..., np.array(columns)])
-        object.__setattr__(chosen, "_model", Packed(model))
-        return chosen
+        return replaced(self, u=pick_columns(self.u, columns, -1), _model=Packed(model))
 
 
-@jax.jit
+@jit
 def _fill(u: Array, ok: Array) -> Array:
     return jnp.where(ok[..., None], u, 0)
 
@@ -145,7 +143,7 @@ def _as_weights(weights: Any, n: int) -> Float[Array, " n"]:
     return require(weights.max() > 0, "`weights` are all zero.", weights)
 
 
-@jax.jit
+@jit
 def _drop_failures(x: Array, u: Array, weights: Array | None) -> tuple[Array, Array, Array, Array]:
     ok = jnp.isfinite(x).all(1) & jnp.isfinite(u).all(1)
     weights = jnp.ones(len(u), u.dtype) if weights is None else weights.astype(u.dtype)

@@ -5,14 +5,14 @@ from functools import partial
 from typing import Any
 
 import jax
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxuq._checks import as_rows, is_traced, is_transformed
-from jaxuq.engines.status import Status, explain, tally
-from jaxuq.ensemble.backends import Backend
+from jaxuq.engines.batches import Backend
+from jaxuq.engines.status import explain, tally
 from jaxuq.ensemble.devices import draw, mesh_of, place
 from jaxuq.ensemble.ensemble import Ensemble, as_share, too_many_dropped
-from jaxuq.ensemble.evaluate import Runs, run
+from jaxuq.ensemble.evaluate import run
 from jaxuq.models.base import ModelLike
 from jaxuq.priors.base import Method, Prior
 
@@ -40,7 +40,7 @@ def push_forward(
     device unless `devices` lists more.
 
     `backend` forces "diffrax" or "fused" for an `ODEModel`. By default an eager run on the CPU
-    takes the fused kernel if that is installed, can run the model, and repays its compilation.
+    takes the fused kernel if that can run the model and repays its compilation.
     """
     if not callable(model):
         raise TypeError(f"`model` must be a function of x, but is {model!r}.")
@@ -61,17 +61,17 @@ def push_forward(
             f"With `n`, `prior` must be a prior, such as a Box, but is a {type(prior).__name__}. "
             "An array of inputs takes no `n`."
         )
-    runs = run(model, x, progress, backend, mesh)
-    _raise_if_many_failed(runs, max_dropped)
+    runs, model = run(model, x, progress, backend, mesh)
+    _raise_if_many_failed(runs.status, max_dropped)
     return Ensemble(
-        x, runs.u, prior=prior, model=runs.model, max_dropped=max_dropped, backend=runs.backend
+        x, runs.u, prior=prior, model=model, max_dropped=max_dropped, backend=runs.backend
     )
 
 
-def _raise_if_many_failed(runs: Runs, max_dropped: float) -> None:
-    if is_traced(runs.status):
+def _raise_if_many_failed(status: Array, max_dropped: float) -> None:
+    if is_traced(status):
         return
-    counts = tally(runs.status).tolist()
-    share = (sum(counts) - counts[Status.OK]) / sum(counts)
-    if share > max_dropped or share == 1:
-        raise ValueError(too_many_dropped(share, max_dropped, explain(counts, runs.u.dtype)))
+    succeeded, *failed = counts = tally(status).tolist()
+    share = sum(failed) / len(status)
+    if share > max_dropped or not succeeded:
+        raise ValueError(too_many_dropped(share, max_dropped, explain(counts)))

@@ -1,18 +1,26 @@
 """The interface of every model, and a plain function as one."""
 
 import abc
+import copy
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxuq.engines.snapshot import Recorder, Traced, snapshot
+from jaxuq.engines.task import FunctionTask, Runs, Task
 from jaxuq.models.readouts import Readouts
+
+M = TypeVar("M", bound=eqx.Module)
 
 ModelLike = Callable[[Float[Array, " d"]], Any]
 """What users may give as a model: a `Model`, or any JAX function of one input vector."""
+Driver = Callable[[Task], Runs]
+"""Runs a task on all the rows of an ensemble. `u` may have more axes after that of the outputs."""
 
 
 class Model(eqx.Module):
@@ -20,6 +28,13 @@ class Model(eqx.Module):
 
     @abc.abstractmethod
     def __call__(self, x: Any) -> Float[Array, " q"]: ...
+
+    @abc.abstractmethod
+    def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
+        """Give `driver` this model's tasks, for inputs like `x`, and put their runs together.
+
+        It also returns the model as the user gave it, with any solver that was chosen filled in.
+        """
 
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts | None:
         """Which arm, time and name each output is, or None if the model does not say.
@@ -44,10 +59,10 @@ class Function(Model):
     function: ModelLike
 
     def __call__(self, x: Any) -> Float[Array, " q"]:
-        leaves = [jnp.ravel(jnp.asarray(leaf)) for leaf in jax.tree.leaves(self.function(x))]
-        if not sum(leaf.size for leaf in leaves) or any(map(jnp.iscomplexobj, leaves)):
-            raise ValueError("`model` must return at least one number, and only real ones.")
-        return jnp.concatenate(leaves)
+        return _flat(self.function(x))
+
+    def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
+        return driver(_task(self.function, x)), self.function
 
     def relative_error(self, dtype: Any) -> float:
         """The largest among the models that the function holds, if it is a PyTree."""
@@ -55,7 +70,31 @@ class Function(Model):
         return max((p.relative_error(dtype) for p in parts if isinstance(p, Model)), default=0.0)
 
 
+def _flat(outputs: Any) -> Float[Array, " q"]:
+    leaves = [jnp.ravel(jnp.asarray(leaf)) for leaf in jax.tree.leaves(outputs)]
+    if not sum(leaf.size for leaf in leaves) or any(map(jnp.iscomplexobj, leaves)):
+        raise ValueError("`model` must return at least one number, and only real ones.")
+    return jnp.concatenate(leaves)
+
+
+def _task(function: ModelLike, x: jax.ShapeDtypeStruct) -> Task:
+    traced, arrays = snapshot(_describe, function, x)
+    return FunctionTask(x, arrays, partial(_task, function), traced)
+
+
+def _describe(function: ModelLike, recorder: Recorder, x: jax.ShapeDtypeStruct) -> Traced:
+    return recorder.trace("`model`", lambda function, x: _flat(function(x)).astype(x.dtype), x=x)
+
+
 def as_model(model: Any, name: str = "model") -> Model:
     if not callable(model):
         raise TypeError(f"`{name}` must be a function of x, but is {model!r}.")
     return model if isinstance(model, Model) else Function(model)
+
+
+def replaced(module: M, **fields: Any) -> M:
+    """A copy with other values in some fields. It is many times quicker than `eqx.tree_at`."""
+    other = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(other, name, value)
+    return other

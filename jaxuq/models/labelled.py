@@ -1,6 +1,7 @@
 """Models that say which output is which, so that a table can be matched to them."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -9,14 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxuq._checks import as_strings, as_vector, is_traced
-from jaxuq.models.base import Model, ModelLike, as_model
-from jaxuq.models.readouts import Readouts, arm_name
+from jaxuq._checks import as_strings, is_traced
+from jaxuq._compiled import jit
+from jaxuq.engines.status import SolveStatus
+from jaxuq.engines.task import Runs
+from jaxuq.models.base import Driver, Function, Model, ModelLike, as_model, replaced
+from jaxuq.models.readouts import (
+    Readouts,
+    arm_name,
+    as_observables,
+    as_table,
+    as_times,
+    require_size,
+)
 
 
 class Labelled(Model):
     """A function of x whose output runs over the `observables` within each of the times `ts`.
 
+    A tuple, a list or a dictionary that it returns holds the observables, each at every time.
     `function` may be None, to describe the columns of an outside simulator's outputs.
     """
 
@@ -35,7 +47,7 @@ class Labelled(Model):
         if ts is None and observables is None:
             raise ValueError("Give `ts`, `observables` or both.")
         self.function = function
-        self.ts = None if ts is None else as_vector(ts, "ts")
+        self.ts = None if ts is None else as_times(ts, "ts")
         if (
             self.ts is not None
             and not is_traced(self.ts)
@@ -43,20 +55,21 @@ class Labelled(Model):
         ):
             raise ValueError("`ts` must not repeat a time.")
         names = None if observables is None else as_strings(observables, "observables")
-        self.observables = None if names is None else tuple(map(str, names))
-        if names is not None and not 0 < len(set(names)) == len(names):
-            raise ValueError(f"`observables` must be distinct names, but is {observables!r}.")
+        self.observables = as_observables(names and tuple(map(str, names)))
 
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, " q"]:
         if self.function is None:
             raise ValueError("These labels have no `function` to run.")
-        u = jnp.asarray(self.function(x))
-        shape = tuple(1 if axis is None else len(axis) for axis in (self.ts, self.observables))
-        if u.size != shape[0] * shape[1] or (np.squeeze(u).ndim > 1 and u.shape != shape):
-            raise ValueError(
-                f"`function` returns shape {u.shape}, but `ts` and `observables` describe {shape}."
-            )
-        return u.ravel()
+        times = 1 if self.ts is None else len(self.ts)
+        return as_table(self.function(x), times, self.observables, "`function`").ravel()
+
+    def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
+        if not isinstance(self.function, Model):
+            return Function(self).run(x, driver)
+        runs, function = self.function.run(x, driver)
+        times, names = (1 if axis is None else len(axis) for axis in (self.ts, self.observables))
+        require_size(runs.u.shape[1], (times, names), "`function`")
+        return runs, self if function is self.function else replaced(self, function=function)
 
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts:
         return Readouts.grid(self.ts, self.observables)
@@ -98,7 +111,14 @@ class Arms(Model):
         return dict(zip(self.keys, self.models, strict=True))
 
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, " q"]:
-        return jnp.concatenate([jnp.ravel(jnp.asarray(model(x))) for model in self.models])
+        return jnp.concatenate([as_model(model)(x) for model in self.models])
+
+    def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
+        """The arms run apart, so that each gets its own solver and engine."""
+        runs, models = zip(*(as_model(arm).run(x, driver) for arm in self.models), strict=True)
+        u, statuses, backends, _ = zip(*runs, strict=True)
+        backend = backends[0] if len(set(backends)) == 1 else None
+        return Runs(*_join(u, statuses), backend), replaced(self, models=models)
 
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts:
         tables = {arm: as_model(model).readouts(x) for arm, model in self.arms.items()}
@@ -121,6 +141,13 @@ class Selected(Model):
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, " q"]:
         return self.model(x)[np.array(self.columns)]
 
+    def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
+        runs, model = self.model.run(x, driver)
+        if max(self.columns) >= (outputs := runs.u.shape[1]):
+            raise ValueError(f"Output {max(self.columns)} is selected, but there are {outputs}.")
+        u = pick_columns(runs.u, self.columns, 1)
+        return runs._replace(u=u), Selected(as_model(model), self.columns)
+
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts | None:
         table = self.model.readouts(x)
         if table is None or max(self.columns) >= len(table.names):
@@ -134,3 +161,16 @@ class Selected(Model):
     @property
     def runnable(self) -> bool:
         return self.model.runnable
+
+
+@jit
+def _join(outputs: Sequence[Array], statuses: Sequence[Array]) -> tuple[Array, Array]:
+    """A row that fails in one arm fails in all."""
+    u, status = jnp.concatenate(outputs, 1), jnp.stack(statuses).max(0)
+    ok = jnp.expand_dims(status == SolveStatus.OK, range(1, u.ndim))
+    return jnp.where(ok, u, jnp.nan), status
+
+
+@partial(jit, static_argnums=(1, 2))
+def pick_columns(u: Array, columns: tuple[int, ...], axis: int) -> Array:
+    return jnp.take(u, np.array(columns), axis, mode="clip")

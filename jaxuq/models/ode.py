@@ -1,44 +1,44 @@
 """A model that solves an ordinary differential equation and reads it at given times."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, get_origin
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.errors import ConcretizationTypeError, TracerArrayConversionError
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jaxuq._checks import as_count, as_scalar, as_strings, as_vector, is_traced, require
-from jaxuq._jax import Packed
-from jaxuq.engines.closures import Traced
-from jaxuq.engines.integrate import Method
-from jaxuq.engines.problem import Problem
-from jaxuq.engines.rodas5p import Rodas5P
-from jaxuq.engines.solve import solve
-from jaxuq.engines.status import Status, explain, tally
-from jaxuq.engines.tolerances import Tolerances
-from jaxuq.models.base import Model
-from jaxuq.models.events import Event, Schedule, changes_field
-from jaxuq.models.readouts import Readouts
+from jaxuq._checks import as_count, as_scalar, as_vector, is_traced, require
+from jaxuq.engines.eager import run_alone
+from jaxuq.engines.ode import ODETask
+from jaxuq.engines.snapshot import Recorder, snapshot
+from jaxuq.engines.status import SolveStatus, explain
+from jaxuq.engines.system import Setup, System
+from jaxuq.engines.task import Runs
+from jaxuq.engines.tolerances import rtol_in
+from jaxuq.models.base import Driver, Model, ModelLike, replaced
+from jaxuq.models.events import Event, Schedule, as_events, changes_field
+from jaxuq.models.readouts import Readouts, as_observables, as_table, as_times
+from jaxuq.models.states import Layout, as_state
 
 VectorField = Callable[[Any, Any, Any], Any]
-
-_EXPLICIT, _STIFF = diffrax.Tsit5(), Rodas5P()
 
 
 class ODEModel(Model):
     """The map from inputs x to readings of y′ = `field(t, y, x)`, with y(`t0`) = `y0`.
 
-    `y0` is a vector or a function of x. `model(x)` is `observe(ys, x)` flattened, where `ys` has
-    one row for each time in `ts`; by default it is every state at every time. `observables` names
-    the columns of that table.
+    `y0` is a vector or any PyTree of arrays, or a function of x that gives one. `model(x)` is
+    `observe(ys, x)` flattened, where `ys` has one row for each time in `ts`; by default it is every
+    state at every time. `observables` names the columns of that table.
 
-    `solver` is any Diffrax solver. The default starts with Tsit5 and hands stiff samples to
-    `Rodas5P`. `rtol` defaults to 1e-6, or 1e-5 in float32, and with no `atol` each state is judged
-    against its own size. `events` are `Bolus`, `Infusion` and `Switch` objects. A reading at the
-    time of a bolus is taken after it, unless `read` is "before".
+    `solver` is any Diffrax solver for ODEs. The default starts with Tsit5 and hands stiff samples
+    to `Rodas5P`. `rtol` defaults to 1e-6, or 1e-5 in float32, and with no `atol` each state is
+    judged against its own size. `events` are `Bolus`, `Infusion` and `Switch` objects. A reading at
+    the time of a bolus is taken after it, unless `read` is "before".
     """
 
     field: VectorField
@@ -47,7 +47,7 @@ class ODEModel(Model):
     observe: Callable[[Any, Any], Any] | None
     schedule: Schedule
     solver: Any
-    atol: Float[Array, " states"] | None
+    atol: Any
     rtol: float | None = eqx.field(static=True)
     max_steps: int = eqx.field(static=True)
     observables: tuple[str, ...] | None = eqx.field(static=True)
@@ -73,164 +73,160 @@ class ODEModel(Model):
             raise TypeError(f"`field` must be a function of (t, y, x), but is {field!r}.")
         if observe is not None and not callable(observe):
             raise TypeError(f"`observe` must be a function of (ys, x), but is {observe!r}.")
-        if solver is not None and not isinstance(solver, diffrax.AbstractSolver):
-            raise TypeError(
-                f"`solver` must be a Diffrax solver, such as `diffrax.Tsit5()`, but is {solver!r}."
-            )
         if read not in ("after", "before"):
             raise ValueError(f'`read` must be "after" or "before", but is {read!r}.')
         self.field, self.observe = field, observe
-        self.y0 = y0 if callable(y0) else as_vector(y0, "y0")
-        self.ts = as_vector(ts, "ts")
+        self.y0 = y0 if callable(y0) else as_state(y0, "y0")
+        self.ts = as_times(ts, "ts")
         self.schedule = Schedule(t0, self.ts, as_events(events), read)
-        self.solver, self.automatic = solver, solver is None
+        self.solver, self.automatic = _as_solver(solver), solver is None
         self.rtol, self.atol = _as_rtol(rtol), _as_atol(atol)
         self.max_steps = min(as_count(max_steps, "max_steps"), 2**31 - 1)
-        self.observables = _as_observables(observables)
+        if observables is None and observe is None and isinstance(y0, Mapping):
+            observables = Layout(self.y0).names
+        self.observables = as_observables(observables)
 
     def __call__(self, x: Any) -> Float[Array, " q"]:
         """The readings for one input. A failed solve is an error, or NaN under a transformation."""
-        u, status = _solve_one(Packed(self), as_vector(x, "x"))
-        if not is_traced(u, status) and int(status) != Status.OK:
-            why = explain(tally(status).tolist(), u.dtype)
+        u, status = _solve(self, x)
+        if isinstance(status, SolveStatus) and status != SolveStatus.OK:
+            why = explain([status == kind for kind in SolveStatus])
             raise RuntimeError(f"The model failed at this `x`. {why}")
         return u
+
+    def solve(self, x: Any) -> tuple[Float[Array, " q"], Any]:
+        """The readings, NaN on failure, and a `SolveStatus`, or its number in traced code."""
+        return _solve(self, x)
+
+    def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
+        runs = driver(_task(self, x))
+        return runs, self if runs.solver is None else replaced(self, solver=runs.solver)
 
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts | None:
         if self.observables is not None or x is None:
             return Readouts.grid(self.ts, self.observables)
-
-        def table(x: Array) -> Array:
-            ys = jnp.tile(self.initial_state(x), (self.ts.size, 1))
-            return jnp.asarray(ys if self.observe is None else self.observe(ys, x))
-
-        if (shape := jax.eval_shape(table, x)).shape[:1] != self.ts.shape:
+        layout = _layout(self, x)
+        ys = jax.ShapeDtypeStruct((self.ts.size, layout.size), x.dtype)
+        table = jax.eval_shape(lambda x, ys: _observed(self, layout, x, ys), x, ys)
+        # A tuple is joined end to end, and so does not run in order of time.
+        if getattr(table, "shape", ())[:1] != self.ts.shape:
             return None
-        columns, noun = shape.size // self.ts.size, "state" if self.observe is None else "output"
+        columns, noun = table.size // self.ts.size, "state" if self.observe is None else "output"
+        if self.observe is None and not layout.is_array:
+            return Readouts.grid(self.ts, layout.names)
         names = None if columns == 1 else [f"{noun} {column}" for column in range(columns)]
         return Readouts.grid(self.ts, names)
 
     def relative_error(self, dtype: Any) -> float:
-        return self.tolerances(dtype).rtol
+        return rtol_in(dtype, self.rtol)
 
-    def solve(
-        self, x: Float[Array, " d"], only: int | None = None
-    ) -> tuple[Float[Array, " q"], Int[Array, ""]]:
-        """The readings, NaN on failure, and a `Status`. `only` picks one of `methods`."""
-        methods = self.methods if only is None else (self.methods[only],)
-        ys, status = solve(self._problem(x), methods, self.tolerances(x.dtype))
-        return self.finish(ys[self.schedule.readings], status, x)
-
-    def finish(
-        self, ys: Float[Array, "times states"], status: Int[Array, ""], x: Float[Array, " d"]
-    ) -> tuple[Float[Array, " q"], Int[Array, ""]]:
-        """Turn the states at `ts` and the solver's status into what `solve` returns."""
-        table = jnp.asarray(ys if self.observe is None else self.observe(ys, x), x.dtype)
-        u = jnp.ravel(table)
-        if self.observables is not None and table.squeeze().ndim > 1 and len(table) != self.ts.size:
-            raise ValueError(
-                f"`observe` gives shape {table.shape}, but with `observables` it needs a row for "
-                f"each of the {self.ts.size} times."
-            )
-        if self.observables is not None and u.size != self.ts.size * len(self.observables):
-            raise ValueError(
-                f"`observables` has {len(self.observables)} names for each of {self.ts.size} "
-                f"times, but the model gives {u.size} values."
-            )
-        unusable = (status == Status.OK) & ~jnp.isfinite(u).all()
-        status = jnp.where(unusable, jnp.int32(Status.BAD_OUTPUT), status)
-        return jnp.where(status == Status.OK, u, jnp.nan), status
-
-    @property
-    def methods(self) -> tuple[Method, ...]:
-        """The solvers that a sample goes through until one succeeds."""
-        if self.automatic and not isinstance(self.solver, Rodas5P):
-            return Method(_EXPLICIT, self.max_steps, True), Method(_STIFF, self.max_steps)
-        return (Method(self.solver, self.max_steps),)
-
-    @property
-    def fields(self) -> tuple[VectorField, ...]:
-        """The field of each regime of the `schedule`."""
-        switches: list[Any] = [event for event in self.schedule.events if changes_field(event)]
-        return self.field, *(switch.field for switch in switches)
-
-    def resolved(self, stiff: bool) -> "ODEModel":
-        """This model with its default solver chosen. Tsit5 still hands over its stiff samples."""
-        solver = _STIFF if stiff else _EXPLICIT
-        return eqx.tree_at(lambda model: model.solver, self, solver, is_leaf=lambda s: s is None)
-
-    def tolerances(self, dtype: Any) -> Tolerances:
-        """The error allowed in a step, when computing in `dtype`."""
-        return Tolerances.of(self.rtol, self.atol, dtype)
-
-    def initial_state(self, x: Float[Array, " d"]) -> Float[Array, " states"]:
+    def initial_state(self, x: Float[Array, " d"]) -> Any:
         """y(t0), before any bolus at that time."""
-        y0 = as_vector(self.y0(x), "y0", finite=False) if callable(self.y0) else self.y0
-        if self.atol is not None and self.atol.size not in (1, y0.size):
-            raise ValueError(f"`atol` has {self.atol.size} values, but `y0` has {y0.size}.")
-        return y0.astype(x.dtype)
-
-    def outline(self, x: Float[Array, " d"]) -> tuple[Array, Array, Any]:
-        """Stand-ins for the readings and the state, and the arrays that a solve would use.
-
-        Tracing this checks the model and finds its shapes, far sooner than tracing `solve`.
-        """
-        y0, arrays = self.initial_state(x), eqx.filter(self._problem(x), eqx.is_array)
-        return self.finish(jnp.tile(y0, (self.ts.size, 1)), jnp.int32(0), x)[0], y0, arrays
-
-    def _problem(self, x: Float[Array, " d"]) -> Problem:
-        schedule = self.schedule
-
-        def setup(x: Array) -> tuple[Array, Array | None, Array | None]:
-            y0 = self.initial_state(x)
-            return y0, schedule.jumps(x, y0.size), schedule.inflows(x, y0.size)
-
-        converted = Traced(setup, x)
-        starts, stops = schedule.starts.astype(x.dtype), schedule.stops.astype(x.dtype)
-        y = jnp.zeros(jax.eval_shape(converted, x)[0].shape, x.dtype)
-
-        def by_regime(functions: Sequence[Any], shape: tuple[int, ...]) -> Any:
-            branches = [checked_field(function, shape) for function in functions]
-            return Traced(
-                lambda regime, *arguments: jax.lax.switch(regime, branches, *arguments),
-                *(schedule.regimes[0], starts[0], y, x),
-            )
-
-        jacobians = [getattr(field, "jacobian", None) for field in self.fields]
-        jacobian = by_regime(jacobians, y.shape * 2) if all(jacobians) else None
-        field = by_regime(self.fields, y.shape)
-        return Problem(converted, field, jacobian, starts, stops, schedule.regimes, x)
+        y0 = as_state(self.y0(x), "y0", finite=False) if callable(self.y0) else self.y0
+        return jax.tree.map(lambda array: array.astype(x.dtype), y0)
 
 
-@jax.jit
-def _solve_one(model: Packed[ODEModel], x: Array) -> tuple[Array, Array]:
-    return model.unpack().solve(x)
+def _solve(model: ODEModel, x: Any) -> tuple[Array, Any]:
+    x = as_vector(x, "x")
+    return run_alone(_task(model, jax.ShapeDtypeStruct(x.shape, x.dtype)), x)
 
 
-def checked_field(field: VectorField, shape: tuple[int, ...]) -> VectorField:
-    def call(t: Array, y: Array, x: Array) -> Array:
-        try:
-            value = jnp.asarray(field(t, y, x))
-        except (TracerArrayConversionError, ConcretizationTypeError) as error:
-            raise TypeError(
-                "`field` must be a JAX function: use `jax.numpy` in place of `numpy` and `math`, "
-                "and `jnp.where` in place of `if`."
-            ) from error
-        if jnp.iscomplexobj(value):
-            raise TypeError("`field` must be real: make real and imaginary parts separate states.")
-        if value.shape != shape and not value.size == y.size == 1:
-            raise ValueError(f"`field` gives shape {value.shape}, but `y0` calls for {shape}.")
-        return value.reshape(shape).astype(y.dtype)
-
-    return call
+def _task(model: ODEModel, x: jax.ShapeDtypeStruct) -> ODETask:
+    # The solver plays no part in the trace, so a model shares it with its resolved copy.
+    system, arrays = snapshot(_describe, replaced(model, solver=None), x)
+    settings = model.solver, model.automatic, model.rtol, model.max_steps
+    return ODETask(x, arrays, partial(_task, model), system, *settings, model.schedule.times)
 
 
-def as_events(events: Any) -> tuple[Event, ...]:
-    events = tuple(events) if isinstance(events, list | tuple) else (events,)
-    for event in events:
-        if not isinstance(event, Event):
-            raise TypeError(f"`events` must be Bolus, Infusion or Switch objects, not {event!r}.")
-    return events
+def _describe(model: ODEModel, recorder: Recorder, x: jax.ShapeDtypeStruct) -> System:
+    layout = _layout(model, x)
+    y = jax.ShapeDtypeStruct((layout.size,), x.dtype)
+    ys = jax.ShapeDtypeStruct((model.schedule.times.stop.size, layout.size), x.dtype)
+    regime, t = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), x.dtype)
+    trace = partial(recorder.trace, x=x)
+    at_a_time = partial(trace, regime=regime, t=t, y=y)
+    has_jacobian = all(hasattr(field, "jacobian") for field in _fields(model))
+    return System(
+        setup=trace("`y0` or a dose", partial(_set_up, layout)),
+        field=at_a_time("`field`", partial(_in_regime, _slope, layout)),
+        jacobian=at_a_time("`jacobian`", partial(_in_regime, _jacobian, layout))
+        if has_jacobian
+        else None,
+        observe=trace("`observe`", partial(_outputs, layout), ys=ys),
+    )
+
+
+def _layout(model: ODEModel, x: jax.ShapeDtypeStruct) -> Layout:
+    # JAX would remember the shapes of a function that it has seen, so this one is new.
+    return Layout(jax.eval_shape(lambda x: model.initial_state(x), x))
+
+
+def _set_up(layout: Layout, model: ODEModel, x: Array) -> Setup:
+    y0, atol = layout.ravel(model.initial_state(x), "`y0`", x.dtype), model.atol
+    if atol is not None and (not eqx.is_array(atol) or atol.ndim > 1):
+        atol = layout.ravel(atol, "`atol`", x.dtype)
+    if atol is not None and atol.size not in (1, y0.size):
+        raise ValueError(f"`atol` has {atol.size} values, but `y0` has {y0.size}.")
+    atol = None if atol is None else atol.astype(x.dtype)
+    return Setup(y0, atol, model.schedule.segments(x, layout))
+
+
+def _fields(model: ODEModel) -> list[Any]:
+    """The field of each regime of the schedule."""
+    switches: list[Any] = [event for event in model.schedule.events if changes_field(event)]
+    return [model.field, *(switch.field for switch in switches)]
+
+
+def _in_regime(
+    function: Any, layout: Layout, model: ODEModel, x: Array, regime: Array, t: Array, y: Array
+) -> Array:
+    branches = [partial(function, field, layout) for field in _fields(model)]
+    return jax.lax.switch(regime, branches, t, y, x)
+
+
+def _slope(field: VectorField, layout: Layout, t: Array, y: Array, x: Array) -> Array:
+    try:
+        slope = field(t, layout.unravel(y), x)
+    except (TracerArrayConversionError, ConcretizationTypeError) as error:
+        raise TypeError(
+            "`field` must be a JAX function: use `jax.numpy` in place of `numpy` and `math`, "
+            "and `jnp.where` in place of `if`."
+        ) from error
+    return layout.ravel(slope, "`field`", y.dtype)
+
+
+def _jacobian(field: Any, layout: Layout, t: Array, y: Array, x: Array) -> Array:
+    matrix = jnp.asarray(field.jacobian(t, layout.unravel(y), x), y.dtype)
+    if matrix.size != y.size**2:
+        raise ValueError(f"`jacobian` gives shape {matrix.shape}, but there are {y.size} states.")
+    return matrix.reshape(y.shape * 2)
+
+
+def _observed(model: ODEModel, layout: Layout, x: Array, ys: Array) -> Any:
+    if model.observe is not None:
+        return model.observe(layout.unravel(ys), x)
+    # The order of a dictionary is not the one that it was written in, so names go by key.
+    by_name = model.observables is not None and isinstance(layout.unravel(ys), Mapping)
+    return dict(zip(layout.names, ys.T, strict=True)) if by_name else ys
+
+
+def _outputs(layout: Layout, model: ODEModel, x: Array, ys: Array) -> Array:
+    table = _observed(model, layout, x, ys[model.schedule.readings])
+    if model.observables is not None or isinstance(table, Mapping):
+        source = "The model" if model.observe is None else "`observe`"
+        table = as_table(table, model.ts.size, model.observables, source)
+    return jnp.ravel(jnp.asarray(table, x.dtype))
+
+
+def _as_solver(solver: Any) -> Any:
+    if solver is not None and not isinstance(solver, diffrax.AbstractSolver):
+        raise TypeError(
+            f"`solver` must be a Diffrax solver, such as `diffrax.Tsit5()`, but is {solver!r}."
+        )
+    stochastic = isinstance(solver, diffrax.AbstractItoSolver | diffrax.AbstractStratonovichSolver)
+    if stochastic and get_origin(solver.term_structure) is diffrax.MultiTerm:
+        raise TypeError(f"`solver` is {type(solver).__name__}, which solves only SDEs.")
+    return solver
 
 
 def _as_rtol(rtol: Any) -> float | None:
@@ -244,17 +240,10 @@ def _as_rtol(rtol: Any) -> float | None:
     return float(rtol)
 
 
-def _as_atol(atol: Any) -> Array | None:
+def _as_atol(atol: Any) -> Any:
     if atol is None:
         return None
-    atol = as_vector(atol, "atol")
-    return require(atol >= 0, "`atol` must not be negative.", atol)
-
-
-def _as_observables(names: Any) -> tuple[str, ...] | None:
-    if names is None:
-        return None
-    names = as_strings(names, "observables")
-    if not all(isinstance(name, str) for name in names) or not 0 < len(set(names)) == len(names):
-        raise ValueError(f"`observables` must be distinct strings, but is {names!r}.")
-    return tuple(map(str, names))
+    return jax.tree.map(
+        lambda array: require(array >= 0, "`atol` must not be negative.", array),
+        as_state(atol, "atol"),
+    )

@@ -1,20 +1,13 @@
-"""Whole adaptive solves of an `ODEModel` in one compiled kernel, for the CPU or an NVIDIA GPU.
+"""The fused engine: whole adaptive solves in one compiled kernel, for the CPU or an NVIDIA GPU.
 
-    try:
-        solver = FusedSolver(model, x, only=0)  # traces, or finds the kernel in memory
-    except Unsupported as reason:               # "it uses the JAX primitive `eigh`"
-        ...                                     # use Diffrax
-    solver.compile_seconds                      # an estimate; zero when cached on disk
-    u, status = solver(x[start:stop])           # as vmap of model.solve(row, only)
-
-A call takes any number of rows with no new compilation, and uses one core without the GIL.
-The compilers are imported on first use. A missing one is a reason for `Unsupported`.
+A kernel takes any number of rows with no new compilation, and uses one core without the GIL. It has
+no derivatives. The compilers are imported on first use, and a missing one is a reason to fall back.
 
 A model goes through `parameters` (what is compiled in), `tracing` (jaxprs to `scalars`), `steps`
-and `build` (the solve as a `program`), a printer, and `cpu` or `cuda`.
+and `build` (the solve as a `program`), a printer, and `cpu` or `cuda`. `solver` runs the result.
 """
 
 from jaxuq.engines.fused.scalars import Unsupported
-from jaxuq.engines.fused.solver import FusedSolver
+from jaxuq.engines.fused.solver import kernel, kernel_if_better, run_traced
 
-__all__ = ["FusedSolver", "Unsupported"]
+__all__ = ["Unsupported", "kernel", "kernel_if_better", "run_traced"]

@@ -4,18 +4,16 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxuq._checks import is_traced
-from jaxuq._jax import Packed
 from jaxuq.engines.fused.program import Cells
 from jaxuq.engines.fused.scalars import Scalar, Unsupported
-from jaxuq.models.ode import ODEModel
+from jaxuq.engines.system import System
 
 MAX_PARAMETERS = 200_000
-# The shared argument holds whether this is a second attempt, and then the model's arrays.
-RETRYING = 0
+# The shared argument holds whether the tolerances are tighter, and then the model's arrays.
+TIGHTER = 0
 
 
 class _Leaf(NamedTuple):
@@ -29,21 +27,17 @@ class _Leaf(NamedTuple):
 class Signature(NamedTuple):
     """Models with equal signatures share their kernels."""
 
-    structure: Any
+    system: System
     leaves: tuple[_Leaf, ...]
     dim: int
     dtype: np.dtype
-    x64: bool
 
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in self.leaves]
 
-    def model(self, arrays: list[Any]) -> ODEModel:
-        return jax.tree.unflatten(self.structure, arrays).unpack()
-
     def scalars(self, shared: Cells) -> list[list[Scalar]]:
         """The entries of each array."""
-        arrays, start = [], RETRYING + 1
+        arrays, start = [], TIGHTER + 1
         for leaf in self.leaves:
             entries: list[Scalar] = shared.part(start, math.prod(leaf.shape))
             if leaf.known is not None:
@@ -54,15 +48,15 @@ class Signature(NamedTuple):
         return arrays
 
 
-def split(model: ODEModel, dim: int, dtype: Any) -> tuple[Signature, Any]:
-    """The model's signature, and the shared argument of a first attempt."""
-    arrays, structure = jax.tree.flatten(Packed(model))
+def signature_of(system: System, arrays: list[Any], dim: int, dtype: Any) -> Signature:
     if (size := sum(array.size for array in arrays)) > MAX_PARAMETERS:
         raise Unsupported(f"its arrays hold {size:,} numbers, and the limit is {MAX_PARAMETERS:,}")
-    leaves, xp = tuple(map(_describe, arrays)), jnp if is_traced(arrays) else np
-    shared = xp.concatenate([np.zeros(1, dtype), *(xp.asarray(a, dtype).ravel() for a in arrays)])
-    x64 = jax.dtypes.canonicalize_dtype(float) == np.float64
-    return Signature(structure, leaves, dim, np.dtype(dtype), x64), shared
+    return Signature(system, tuple(map(_describe, arrays)), dim, np.dtype(dtype))
+
+
+def shared_values(arrays: list[Any], tighter: bool, dtype: Any) -> np.ndarray:
+    """The kernel's shared argument."""
+    return np.concatenate([np.asarray(a).ravel() for a in (tighter, *arrays)], dtype=dtype)
 
 
 def _describe(array: Any) -> _Leaf:
@@ -70,8 +64,8 @@ def _describe(array: Any) -> _Leaf:
     if not isinstance(array.dtype, np.dtype) or array.dtype.kind not in "biuf":
         raise Unsupported(f"it holds an array of type {array.dtype}")
     known = None
-    if not is_traced(array) and (array.dtype.kind != "f" or array.ndim > 1):
+    if (array.dtype.kind != "f" or array.ndim > 1) and not is_traced(array):
         values = np.asarray(array, float)
-        whole = np.array_equal(values, np.rint(values))
+        whole = array.dtype.kind != "f" or np.array_equal(values, np.rint(values))
         known = (values if whole else np.where(values == 0, 0, np.nan)).tobytes()
     return _Leaf(array.shape, jax.dtypes.canonicalize_dtype(array.dtype), known)

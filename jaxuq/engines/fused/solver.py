@@ -1,140 +1,166 @@
-"""Run compiled kernels on rows of inputs, passing the rows that fail to the next attempt."""
+"""Find or build a model's kernel, and run it on rows of inputs."""
 
 import functools
+import warnings
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxuq._checks import is_traced
+from jaxuq.engines.batches import Kernel, Results
 from jaxuq.engines.fused.build import build
 from jaxuq.engines.fused.cpu import CpuKernel
 from jaxuq.engines.fused.cuda import CudaKernel
-from jaxuq.engines.fused.parameters import RETRYING, Signature, split
-from jaxuq.engines.fused.scalars import Unsupported
-from jaxuq.engines.integrate import Method
-from jaxuq.engines.status import Status
-from jaxuq.models.ode import ODEModel
+from jaxuq.engines.fused.parameters import Signature, shared_values, signature_of
+from jaxuq.engines.fused.scalars import Unforeseen, Unsupported
+from jaxuq.engines.retry import Attempt, retry_rows
+from jaxuq.engines.scheme import Scheme
+from jaxuq.engines.system import System
+from jaxuq.engines.task import Demand
 
 _KERNELS = {"cpu": CpuKernel, "cuda": CudaKernel}
+# XLA takes at least this long to compile a solve. A longer wait for the fused kernel is repaid
+# within this many rows, since compiling and solving both grow with the size of the program.
+_SECONDS_FOR_XLA, _ROWS_TO_REPAY = 1.0, 1000
+# Kernels that stay loaded. Dropping one frees its machine code.
+_MOST_KERNELS = 64
 
 
-class FusedSolver:
-    """`jax.vmap(lambda row: model.solve(row, only))`, with each whole solve in one kernel.
+def kernel(
+    system: System, arrays: list[Any], attempt: Attempt, rows: Any, demand: Demand
+) -> Kernel:
+    """The kernel, or an error that says why there can be none."""
+    return _as_kernel(_required(system, arrays, attempt, rows), arrays, attempt, rows)
 
-    `x` gives the width, dtype and device of the inputs. Making one traces the model, or raises
-    `Unsupported`. It compiles on the first call. Both steps are cached.
-    """
 
-    def __init__(self, model: ODEModel, x: Float[Array, "n d"], only: int | None = None) -> None:
-        if not isinstance(model, ODEModel):
-            raise Unsupported("it is not an ODEModel")
-        self.platform = _platform(x)
-        self._signature, self._shared = split(model, x.shape[1], x.dtype)
-        if self.platform != "cpu" and is_traced(x, self._shared):
-            raise Unsupported("on a GPU it runs eagerly only")
-        self._methods = model.methods if only is None else (model.methods[only],)
-        self._kernels = [_kernel(self._signature, m, self.platform) for m in self._methods]
-        self.outputs: int = self._kernels[0].outputs
+def kernel_if_better(
+    system: System, arrays: list[Any], attempt: Attempt, rows: Any, demand: Demand
+) -> Kernel | None:
+    """The kernel, if it can run the model and the rows repay compiling it."""
+    # The CUDA kernel has not been checked on a GPU, so it runs only when asked for.
+    if not isinstance(rows, np.ndarray):
+        return None
+    try:
+        compiled = find(system, arrays, attempt, rows)
+    except Unsupported:
+        return None
+    if demand.rows < _ROWS_TO_REPAY and compiled.compile_seconds() > _SECONDS_FOR_XLA:
+        return None
+    return _as_kernel(compiled, arrays, attempt, rows)
 
-    @property
-    def compile_seconds(self) -> float:
-        """Roughly what the first method still costs to compile: zero once it is cached."""
-        return self._kernels[0].compile_seconds()
 
-    def __call__(self, x: Any) -> tuple[Any, Any]:
-        """The readings, NaN where a solve failed, and each row's `Status`, for any number of rows.
+def run_traced(
+    system: System, arrays: list[Any], attempts: Sequence[Attempt], x: Float[Array, "n d"]
+) -> Results:
+    """Under `jit` or `vmap` the kernels run in a callback, on every core."""
+    compiled = {attempt: _required(system, arrays, attempt, x) for attempt in attempts}
+    outputs = jax.ShapeDtypeStruct((len(x), system.observe.results.size), x.dtype)
+    shapes = outputs, jax.ShapeDtypeStruct((len(x),), np.int32)
 
-        On the CPU the results are NumPy arrays, and a call uses one core without holding the GIL,
-        so give each thread its own rows. Under `jit` or `vmap` it is a callback on every core, and
-        has no derivative. On a GPU, JAX arrays go in and come out.
-        """
-        dim, dtype = self._signature.dim, self._signature.dtype
-        if x.ndim != 2 or x.shape[1] != dim or x.dtype != dtype:
-            raise ValueError(f"`x` must be {dtype} with {dim} columns, not {x.dtype}{x.shape}.")
-        if self.platform != "cpu":
-            return self._run_on_gpu(x)
-        if not is_traced(x, self._shared):
-            return self._run(x, self._shared)
-        u = jax.ShapeDtypeStruct((len(x), self.outputs), dtype)
-        shapes = u, jax.ShapeDtypeStruct((len(x),), np.int32)
-        return jax.pure_callback(
-            self._run_in_threads, shapes, x, self._shared, vmap_method="sequential"
-        )
+    def on_host(arrays: list[Any], x: Any) -> tuple[np.ndarray, ...]:
+        arrays, x = jax.tree.map(np.asarray, (arrays, x))
 
-    def _run_in_threads(self, x: Any, shared: Any) -> tuple[np.ndarray, ...]:
-        x, run = np.asarray(x), functools.partial(self._run, shared=np.asarray(shared))
+        def run(attempt: Attempt, rows: np.ndarray) -> Any:
+            return _launch(compiled[attempt], shared_values(arrays, attempt.tighter, x.dtype), rows)
+
+        def solve(rows: np.ndarray) -> Any:
+            return retry_rows(attempts, run, rows, *run(attempts[0], rows))
+
         with ThreadPoolExecutor() as pool:
-            parts = list(pool.map(run, np.array_split(x, 1 + min(len(x) // 512, 255))))
+            parts = list(pool.map(solve, np.array_split(x, 1 + min(len(x) // 512, 255))))
         return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
-    def _run_on_gpu(self, x: Array) -> tuple[Array, Array]:
-        """DLPack lends each library the other's memory, and orders their streams."""
-        cupy = self._kernels[0].xp
-        rows = cupy.from_dlpack(x)
-        with rows.device:
-            u, status = self._run(rows, self._shared)
-            # The kernels must have read `x` before JAX may reuse its memory.
-            cupy.cuda.get_current_stream().synchronize()
-            return jax.dlpack.from_dlpack(u), jax.dlpack.from_dlpack(status)
+    @eqx.filter_custom_jvp
+    def call(arrays: list[Any], x: Array) -> Results:
+        return jax.pure_callback(on_host, shapes, arrays, x, vmap_method="sequential")
 
-    def _run(self, x: Any, shared: Any) -> tuple[Any, Any]:
-        xp = self._kernels[0].xp
-        x = xp.ascontiguousarray(x)
-        first, *others = [
-            (kernel, again)
-            for kernel, method in zip(self._kernels, self._methods, strict=True)
-            for again in ([False] if method.hands_over else [False, True])
-        ]
-        u, status = _attempt(*first, x, shared)
-        for attempt in others:
-            hard = xp.flatnonzero(status > float(Status.BAD_INPUT))
-            hard = hard[status[hard] != float(Status.BAD_OUTPUT)]
-            if not hard.size:
-                break
-            u[hard], status[hard] = _attempt(*attempt, x[hard], shared)
-        return u, status.astype(np.int32)
+    @call.def_jvp
+    def _(primals: Any, tangents: Any) -> Any:
+        raise ValueError('`backend="fused"` has no derivatives. Leave `backend` unset.')
+
+    return call(arrays, x)
 
 
-def _attempt(kernel: Any, again: bool, x: Any, shared: Any) -> tuple[Any, Any]:
-    shared = np.array(shared)
-    shared[RETRYING] = again
-    u, status = kernel.xp.empty((len(x), kernel.outputs), x.dtype), kernel.xp.empty(len(x), x.dtype)
-    kernel.launch(x, kernel.xp.asarray(shared), u, status)
-    return u, status
+def _as_kernel(compiled: Any, arrays: list[Any], attempt: Attempt, rows: Any) -> Kernel:
+    shared = shared_values(arrays, attempt.tighter, rows.dtype)
+    if isinstance(compiled, CpuKernel):
+        call, group, most = _launch, 64, 2**14
+    else:
+        call, group, most = _launch_on_gpu, 2**20, 2**20
+    return Kernel(functools.partial(call, compiled, shared), group, most, compiled.outputs, "fused")
+
+
+def _launch(compiled: Any, shared: np.ndarray, x: Any) -> tuple[Any, Any]:
+    xp = compiled.xp
+    u, status = xp.empty((len(x), compiled.outputs), x.dtype), xp.empty(len(x), x.dtype)
+    compiled.launch(xp.ascontiguousarray(x), xp.asarray(shared), u, status)
+    return u, status.astype(np.int32)
+
+
+def _launch_on_gpu(compiled: Any, shared: np.ndarray, x: Array) -> tuple[Array, Array]:
+    """DLPack lends each library the other's memory, and orders their streams."""
+    cupy = compiled.xp
+    rows = cupy.from_dlpack(x)
+    with rows.device, jax.enable_x64(x.dtype == np.float64):
+        u, status = _launch(compiled, shared, rows)
+        # The kernel must have read `x` before JAX may reuse its memory.
+        cupy.cuda.get_current_stream().synchronize()
+        return jax.dlpack.from_dlpack(u), jax.dlpack.from_dlpack(status)
+
+
+def _required(system: System, arrays: list[Any], attempt: Attempt, x: Any) -> Any:
+    try:
+        return find(system, arrays, attempt, x)
+    except Unsupported as reason:
+        raise ValueError(f'`backend="fused"` cannot run this model: {reason}.') from None
+
+
+def find(system: System, arrays: list[Any], attempt: Attempt, x: Any) -> Any:
+    """The `CpuKernel` or `CudaKernel` for inputs like `x`. It compiles on its first launch."""
+    signature = signature_of(system, arrays, x.shape[1], x.dtype)
+    found = _kernel_or_reason(signature, attempt.scheme, _platform(x))
+    if isinstance(found, str):
+        raise Unsupported(found)
+    return found
 
 
 def _platform(x: Any) -> str:
     if isinstance(x, np.ndarray):
         return "cpu"
-    concrete = isinstance(x, jax.Array) and not is_traced(x)
-    device, *others = x.devices() if concrete else jax.devices()[:1]
+    device, *others = jax.devices()[:1] if is_traced(x) else x.devices()
     if device.platform == "cpu":
         return "cpu"
+    if is_traced(x):
+        raise Unsupported("on a GPU it runs eagerly only")
     if others or "cuda" not in device.client.platform_version.lower():
         raise Unsupported("its inputs must lie on the CPU or on one NVIDIA GPU")
     return "cuda"
 
 
-def _kernel(signature: Signature, method: Method, platform: str) -> Any:
-    try:
-        hash((signature, method))
-    except TypeError:
-        raise Unsupported("it holds an object that cannot be hashed") from None
-    kernel = _kernel_or_reason(signature, method, platform)
-    if isinstance(kernel, str):
-        raise Unsupported(kernel)
-    return kernel
-
-
-@functools.lru_cache(maxsize=64)
-def _kernel_or_reason(signature: Signature, method: Method, platform: str) -> Any:
+@functools.lru_cache(maxsize=_MOST_KERNELS)
+def _kernel_or_reason(signature: Signature, scheme: Scheme, platform: str) -> Any:
     """A refusal is remembered too, since finding it may take a second of tracing."""
     kind = _KERNELS[platform]
     try:
         kind.require_compiler()
-        return kind(build(signature, method, kind.most_to_unroll), signature.dtype)
+        return kind(build(signature, scheme, kind.most_to_unroll), signature.dtype)
+    except Unforeseen as failure:
+        _warn_once(str(failure))
+        return str(failure)
     except Unsupported as refusal:
         return str(refusal)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"The fused kernel failed in an unforeseen way: {reason}. Diffrax gives the same answers, "
+        f"several times more slowly. Please report this, with JAX's version, {jax.__version__}.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -6,22 +6,22 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxuq.engines.controller import Estimate
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused import sparse
 from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Node, Scalar
 from jaxuq.engines.rodas5p import SMALLEST_PIVOT
-from jaxuq.engines.steps import Trial
 from jaxuq.engines.tableaus import RODAS5P
 
 Vector: TypeAlias = Sequence[Scalar]
 
 
 # Here its fields are lists of scalars.
-_trial: Callable[..., Trial] = Trial
+_estimate: Callable[..., Estimate] = Estimate
 
 
-class System(NamedTuple):
+class Formulas(NamedTuple):
     """A field and its derivatives, as formulas in the cells `time` and `state`."""
 
     time: Node
@@ -34,9 +34,9 @@ class System(NamedTuple):
 class _Stages:
     """The stage vectors. Their statements are written once in a loop, or once for each stage."""
 
-    def __init__(self, program: Program, count: int, system: System) -> None:
-        self.program, self.count, self.size = program, count, len(system.state)
-        work = s.count_operations(system.slope) + count * self.size
+    def __init__(self, program: Program, count: int, formulas: Formulas) -> None:
+        self.program, self.count, self.size = program, count, len(formulas.state)
+        work = s.count_operations(formulas.slope) + count * self.size
         self.unroll = work <= program.most_to_unroll
         self.cells = program.cells(count * self.size)
 
@@ -68,42 +68,46 @@ class _Stages:
 
 
 def explicit_step(
-    program: Program, system: System, tableau: Any, t: Node, h: Node, y: Vector, slope: Vector
-) -> Trial:
-    """A step by a Diffrax tableau. Its last stage is the slope at the new state."""
+    program: Program, formulas: Formulas, tableau: Any, t: Node, h: Node, y: Vector, slope: Vector
+) -> tuple[Vector, Estimate, Vector]:
+    """A step by a Diffrax tableau: the new state, the estimate, and the slope at the new state."""
     rows, nodes = list(tableau.a_lower), [0.0, *tableau.c]
     if not tableau.fsal:
         rows, nodes = [*rows, tableau.b_sol], [*nodes, 1.0]
-    stages = _Stages(program, len(nodes), system)
+    stages = _Stages(program, len(nodes), formulas)
     square = np.zeros((stages.count, stages.count))
     square[np.tril_indices(stages.count, -1)] = np.concatenate(rows)
     a, c = stages.table(square), stages.table(np.array(nodes))
     program.assign((stages[0], slope))
     for stage in stages.numbers(1):
         point = stages.combine(stage, y, a, h)
-        program.assign((system.time, t + c[stage] * h), (system.state, point))
-        program.assign((stages[stage], system.slope))
+        program.assign((formulas.time, t + c[stage] * h), (formulas.state, point))
+        program.assign((stages[stage], formulas.slope))
     last, before = stages[stages.count - 1], stages[stages.count - 2]
     secant = list(map(s.subtract, last, before)), stages.total(square[-1] - square[-2], h)
-    return _trial(system.state, stages.total(tableau.b_error, h), last, secant)
+    return formulas.state, _estimate(stages.total(tableau.b_error, h), secant), last
 
 
-def rosenbrock_step(program: Program, system: System, t: Node, h: Node, y: Vector) -> Trial:
+def rosenbrock_step(
+    program: Program, formulas: Formulas, t: Node, h: Node, y: Vector, with_rate: bool = False
+) -> tuple[Vector, Estimate]:
     """A step of Rodas5P, with one sparse factorisation of I − hγJ. A small pivot rejects it."""
     tableau, size = RODAS5P, len(y)
-    stages = _Stages(program, len(tableau.nodes), system)
-    program.assign((system.time, t), (system.state, y))
+    stages = _Stages(program, len(tableau.nodes), formulas)
+    program.assign((formulas.time, t), (formulas.state, y))
     scale = h * tableau.gamma
     # A field such as √y has no derivative at zero. Error control covers the omission.
-    usable = _unchanged if s.is_polynomial(system.jacobian) else _finite_or_zero
+    usable = _unchanged if s.is_polynomial(formulas.jacobian) else _finite_or_zero
     matrix = {
         divmod(i, size): -(scale * usable(entry))
-        for i, entry in enumerate(system.jacobian)
+        for i, entry in enumerate(formulas.jacobian)
         if not s.is_zero(entry)
     }
     matrix |= {(i, i): 1.0 + matrix.get((i, i), 0.0) for i in range(size)}
+    rates = [abs(usable(entry)) for entry in formulas.jacobian[:: size + 1]]
+    rate = program.keep([functools.reduce(s.larger, rates)])[0] if with_rate else None
     order, factors = sparse.factor(matrix, size)
-    kept = program.keep([*(h * _finite_or_zero(g) for g in system.drift), *factors.values()])
+    kept = program.keep([*(h * _finite_or_zero(g) for g in formulas.drift), *factors.values()])
     drift, factors = kept[:size], dict(zip(factors, kept[size:], strict=True))
 
     a, c, d, nodes = map(
@@ -111,15 +115,15 @@ def rosenbrock_step(program: Program, system: System, t: Node, h: Node, y: Vecto
     )
     for stage in stages.numbers(0):
         point = stages.combine(stage, y, a)
-        program.assign((system.time, t + nodes[stage] * h), (system.state, point))
-        side = [scale * (f + d[stage] * g) for f, g in zip(system.slope, drift, strict=True)]
+        program.assign((formulas.time, t + nodes[stage] * h), (formulas.state, point))
+        side = [scale * (f + d[stage] * g) for f, g in zip(formulas.slope, drift, strict=True)]
         solution = sparse.substitute(order, factors, stages.combine(stage, side, c))
         program.assign((stages[stage], solution))
     error = stages[stages.count - 1]
     inverse_pivot = functools.reduce(s.larger, (abs(factors[i, i]) for i in order))
     stable = inverse_pivot < 1 / SMALLEST_PIVOT
-    new = list(map(s.add, system.state, error))
-    return _trial(new, [s.where(stable, e, np.inf) for e in error])
+    new = list(map(s.add, formulas.state, error))
+    return new, _estimate([s.where(stable, e, np.inf) for e in error], rate=rate)
 
 
 def _unchanged(derivative: Scalar) -> Scalar:

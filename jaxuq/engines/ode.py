@@ -1,0 +1,82 @@
+"""The task of an ODE model, and the choice between the two engines.
+
+An engine is a module with two functions:
+
+    kernel(system, arrays, attempt, rows, demand)   one attempt, for the eager driver
+    run_traced(system, arrays, attempts, x)         every attempt, under a transformation
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxuq.engines import diffrax, fused, retry
+from jaxuq.engines.batches import Backend, Kernel, Results, Row
+from jaxuq.engines.retry import Attempt
+from jaxuq.engines.scheme import Scheme
+from jaxuq.engines.system import Segment, System
+from jaxuq.engines.task import Demand, Task
+from jaxuq.engines.tolerances import is_attainable, rtol_in
+
+ENGINES = {"diffrax": diffrax, "fused": fused}
+_EPS32 = float(np.finfo(np.float32).eps)
+
+
+@dataclass(frozen=True)
+class ODETask(Task):
+    """`solver` is None until the pilot has chosen. `automatic` means that the user chose none."""
+
+    system: System
+    solver: Any
+    automatic: bool
+    rtol: float | None
+    max_steps: int
+    times: Segment
+
+    @property
+    def outputs(self) -> int:
+        return self.system.observe.results.size
+
+    def attempts(self, eager: bool) -> tuple[Attempt, ...]:
+        hands_over = self.automatic and type(self.solver) is not type(retry.STIFF)
+        scheme = Scheme(self.solver or retry.EXPLICIT, self.rtol, self.max_steps, hands_over)
+        may_widen = eager and self.x.dtype == np.float32
+        return retry.attempts(
+            scheme, may_widen=may_widen, must_widen=may_widen and self._too_fine()
+        )
+
+    def _too_fine(self) -> bool:
+        """Whether float32 cannot hold the tolerance, or the times at which the field is read."""
+        if not is_attainable(self.rtol, np.float32):
+            return True
+        _, _, reads_time, _ = self.system.field.arguments_used
+        t0, duration = self.times.start[0], self.times.time_left[0]
+        return reads_time and abs(t0) * _EPS32 > rtol_in(np.float32, self.rtol) * duration
+
+    def row(self, attempts: Sequence[Attempt]) -> Row:
+        return diffrax.row(self.system, self.arrays, attempts)
+
+    def kernel(self, attempt: Attempt, rows: Any, demand: Demand) -> Kernel:
+        arguments = self.system, self.arrays, attempt, rows, demand
+        if demand.backend is not None:
+            return ENGINES[demand.backend].kernel(*arguments)
+        return fused.kernel_if_better(*arguments) or diffrax.kernel(*arguments)
+
+    def run_traced(self, x: Float[Array, "n d"], backend: Backend | None) -> Results:
+        engine = ENGINES[self.traced_backend(backend)]
+        return engine.run_traced(self.system, self.arrays, self.attempts(eager=False), x)
+
+    def traced_backend(self, backend: Backend | None) -> Backend:
+        return backend or "diffrax"
+
+    @property
+    def needs_pilot(self) -> bool:
+        return self.solver is None
+
+    def after_pilot(self, status: Any) -> tuple["ODETask", Any]:
+        solver = retry.STIFF if retry.is_mostly_stiff(status) else retry.EXPLICIT
+        return dataclasses.replace(self, solver=solver), solver

@@ -1,0 +1,141 @@
+"""A task is one model, traced for inputs of one length and precision, and ready to run on rows."""
+
+import abc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array, Float, Int
+
+from jaxuq.engines import retry
+from jaxuq.engines.batches import Backend, Kernel, Results, Row, run_all, xla_kernel
+from jaxuq.engines.retry import Attempt
+from jaxuq.engines.snapshot import Traced
+from jaxuq.engines.status import checked, status_of_inputs
+
+
+class Runs(NamedTuple):
+    """Outputs, NaN in failed rows, each row's `SolveStatus`, and for an ODE what solved it."""
+
+    u: Float[Array, "n q"]
+    status: Int[Array, " n"]
+    backend: Backend | None = None
+    solver: Any = None
+
+
+class Demand(NamedTuple):
+    """What a kernel is for: how many rows, on which `backend` if one is forced."""
+
+    backend: Backend | None
+    rows: int
+    # A lone `model(x)`, which should not pay for the padding of a group.
+    alone: bool = False
+
+
+@dataclass(frozen=True)
+class Task(abc.ABC):
+    """`retrace` makes the same model's task for another `x`, such as one in float64."""
+
+    x: jax.ShapeDtypeStruct
+    arrays: list[Any]
+    retrace: Callable[[jax.ShapeDtypeStruct], "Task"]
+
+    @property
+    @abc.abstractmethod
+    def outputs(self) -> int: ...
+
+    @abc.abstractmethod
+    def attempts(self, eager: bool) -> tuple[Attempt, ...]:
+        """The rungs of the retry policy that apply."""
+
+    @abc.abstractmethod
+    def row(self, attempts: Sequence[Attempt]) -> Row:
+        """The pure function of one input that makes these attempts in turn."""
+
+    def group(self, attempts: Sequence[Attempt], rows: int) -> int:
+        """How many of so many `rows` to `vmap` together."""
+        return min(256 if jax.default_backend() == "cpu" else 2**16, 1 << (rows - 1).bit_length())
+
+    def kernel(self, attempt: Attempt, rows: Any, demand: Demand) -> Kernel:
+        """What makes one attempt eagerly, on inputs like `rows`."""
+        _refuse_fused(demand.backend)
+        group = self.group([attempt], len(rows))
+        return xla_kernel(self.row([attempt]), rows, self.outputs, group, None)
+
+    def run_traced(self, x: Float[Array, "n d"], backend: Backend | None) -> Results:
+        """Make every attempt on every row, under any transformation."""
+        _refuse_fused(backend)
+        attempts = self.attempts(eager=False)
+        return run_all(self.row(attempts), self.group(attempts, len(x)), x)
+
+    def traced_backend(self, backend: Backend | None) -> Backend | None:
+        """The engine that `run_traced` uses."""
+        return None
+
+    @property
+    def needs_pilot(self) -> bool:
+        """Whether the first attempt on a few rows should decide how all of them start."""
+        return False
+
+    def after_pilot(self, status: Any) -> tuple["Task", Any]:
+        """The task to go on with, and the solver that was chosen."""
+        return self, None
+
+
+def _refuse_fused(backend: Backend | None) -> None:
+    if backend == "fused":
+        raise ValueError('`backend="fused"` needs `model` to be an ODEModel.')
+
+
+@dataclass(frozen=True)
+class FunctionTask(Task):
+    """A plain function of x."""
+
+    function: Traced
+
+    @property
+    def outputs(self) -> int:
+        return self.function.results.size
+
+    def attempts(self, eager: bool) -> tuple[Attempt, ...]:
+        # Code behind a callback has fixed types, and may be costly to run again.
+        may_widen = eager and self.x.dtype == np.float32 and not self.function.calls_back
+        return retry.attempts(None, may_widen=may_widen)
+
+    def row(self, attempts: Sequence[Attempt]) -> Row:
+        return Partial(_call, self.function, self.arrays)
+
+
+def _call(function: Traced, arrays: list[Any], x: Array) -> tuple[Array, Array]:
+    return checked(function(arrays, x), status_of_inputs(x))
+
+
+@dataclass(frozen=True)
+class JacobianTask(Task):
+    """Its outputs are another task's Jacobian, flattened by rows."""
+
+    inner: Task
+
+    @staticmethod
+    def of(task: Task) -> "JacobianTask":
+        return JacobianTask(task.x, task.arrays, lambda x: JacobianTask.of(task.retrace(x)), task)
+
+    @property
+    def outputs(self) -> int:
+        return self.inner.outputs * self.x.size
+
+    def attempts(self, eager: bool) -> tuple[Attempt, ...]:
+        return self.inner.attempts(eager)
+
+    def row(self, attempts: Sequence[Attempt]) -> Row:
+        return Partial(_jacobian, self.inner.row(attempts))
+
+
+def _jacobian(row: Row, x: Array) -> tuple[Array, Array]:
+    few_outputs = x.size > 16 * jax.eval_shape(lambda x: row(x)[0], x).size
+    jacobian, status = (jax.jacrev if few_outputs else jax.jacfwd)(row, has_aux=True)(x)
+    return checked(jnp.ravel(jacobian), status)
