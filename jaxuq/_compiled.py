@@ -19,10 +19,10 @@ from jaxtyping import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The store's capacity, in jaxpr equations. On a CPU each costs up to about half a mapping.
+# The store's capacity, in jaxpr equations. On a CPU each costs about a quarter of a mapping.
 MAX_EQUATIONS = 50_000
 # What a program costs however short it is, in the same unit.
-OVERHEAD_EQUATIONS = 20
+OVERHEAD_EQUATIONS = 60
 
 # From a signature to its jitted function and that function's size, least recently used first.
 _store: OrderedDict[Hashable, tuple[Callable[..., Any], int]] = OrderedDict()

@@ -1,5 +1,4 @@
 import gc
-from pathlib import Path
 
 import jax
 import pytest
@@ -19,15 +18,6 @@ def _private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAXUQ_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _room_for_more_programs():
-    """Compiled programs hold memory mappings, and XLA crashes at Linux's limit of 65,530."""
-    mappings = Path("/proc/self/maps")
-    if mappings.exists() and mappings.read_bytes().count(b"\n") > 25_000:
-        jax.clear_caches()
-        gc.collect()
 
 
 @pytest.fixture

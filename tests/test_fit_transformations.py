@@ -65,11 +65,10 @@ def loss(lam):
 def loss_on_shared_nodes(lam):
     """A minibatch loss: the data vary over the batch, and the parameter moves the nodes."""
 
-    def of(s):
-        fit = lambda y: uq.fit_moments(ensemble_at(s), y, sigma=0.02, lam=lam, throw=False)  # noqa: E731
-        return jax.vmap(lambda y: fit(y).objective)(FACTORS[:, None] * Y).mean()
+    def one(s, y):
+        return uq.fit_moments(ensemble_at(s), y, sigma=0.02, lam=lam, throw=False).objective
 
-    return of
+    return lambda s: jax.vmap(one, (None, 0))(s, FACTORS[:, None] * Y).mean()
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,8 @@ from jaxuq.moments.problem import Terms
 from jaxuq.moments.regularisers import as_regulariser
 from jaxuq.moments.target import as_target
 
+_QUADRATIC = Quadratic()
+
 
 def as_terms(
     ensemble: Any, y: Any, sigma: Any, A: Any, loss: Any, constraint: Any, regulariser: str
@@ -32,7 +34,7 @@ def as_terms(
     if constraint is not None:
         _check_part(constraint, Constraint, "constraint", "project", ensemble.u.shape[1])
     return Terms(
-        target, Quadratic() if loss is None else loss, constraint, as_regulariser(regulariser)
+        target, _QUADRATIC if loss is None else loss, constraint, as_regulariser(regulariser)
     )
 
 

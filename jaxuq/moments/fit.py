@@ -5,6 +5,7 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
@@ -107,14 +108,14 @@ def solve_terms(
         and _columns(start.ensemble, start.terms) == _columns(ensemble, terms)
     ):
         raise ValueError("`start` must be an earlier fit of the same averages and constraint.")
-    return Fitter(ensemble, settings)(terms, lam, start)
+    return Fitter(ensemble, terms, settings)(terms, lam, start)
 
 
 class Fitter:
-    """Fits on one ensemble, padded once. After one has needed float64, the rest start there."""
+    """Fits of terms `like` these, on one ensemble. Once one needs float64, the rest start there."""
 
-    def __init__(self, ensemble: Ensemble, settings: Settings) -> None:
-        self.ensemble, self.nodes = ensemble, as_nodes(ensemble)
+    def __init__(self, ensemble: Ensemble, like: Terms, settings: Settings) -> None:
+        self.ensemble, self.nodes = ensemble, as_nodes(ensemble, inputs=like.target.of_inputs)
         self.settings, self.widen = settings, False
 
     def __call__(
@@ -174,6 +175,8 @@ def _as_lam(lam: Any, terms: Terms) -> Scalar | LamRule:
         return Discrepancy() if lam is None else lam
     if not is_traced(lam) and isinstance(lam, int | float):
         require(lam >= 0, f"`lam` must not be negative or NaN, but is {lam}.", lam)
-        return as_scalar(lam, "lam", finite=False)
+        # The kernel takes a NumPy scalar faster than a separate transfer to the device.
+        with np.errstate(over="ignore"):
+            return jnp.result_type(float).type(lam)
     lam = as_scalar(lam, "lam", finite=False)
     return lam if is_traced(lam) else require(lam >= 0, "`lam` must not be negative or NaN.", lam)

@@ -26,22 +26,28 @@ class Nodes(NamedTuple):
     """The machine epsilon of the type in which `u` was computed."""
 
 
-def as_nodes(ensemble: Ensemble) -> Nodes:
+def as_nodes(ensemble: Ensemble, *, inputs: bool = True) -> Nodes:
+    """Most fits do not read the `inputs`. Without them `x` has no columns, which saves a copy."""
     n = len(ensemble.u)
     # Padding would move sharded rows between devices. Inside a caller's `jit` it saves no
     # compilation, but it lets long sums split into whole blocks.
     as_it_is = jax.device_count() > 1 or (n <= _weighted.LONG_SUM and is_transformed())
-    rows = _padded(ensemble.x, ensemble.u, ensemble.weights, ensemble.ok, n if as_it_is else None)
+    x, size = ensemble.x if inputs else None, n if as_it_is else padded_size(n)
+    rows = _padded(x, ensemble.u, ensemble.weights, ensemble.ok, size)
     return Nodes(*rows, ensemble.model_error, float(jnp.finfo(ensemble.u.dtype).eps))
 
 
 @partial(jit, static_argnames="size")
 def _padded(
-    x: Array, u: Array, weights: Array, ok: Array, size: int | None
+    x: Array | None, u: Array, weights: Array, ok: Array, size: int
 ) -> tuple[Array, Array, Array, Array]:
-    extra = (0, (size or padded_size(len(u))) - len(u))
-    x, u = (jnp.pad(jnp.where(ok[:, None], rows, 0), (extra, (0, 0))) for rows in (x, u))
-    return x, u, jnp.pad(weights, extra), jnp.pad(ok, extra)
+    x, extra = u[:, :0] if x is None else x, size - len(u)
+    x, u = (jnp.where(ok[:, None], rows, 0) for rows in (x, u))
+    x, u, weights, ok = (
+        jnp.concatenate([rows, jnp.zeros((extra, *rows.shape[1:]), rows.dtype)])
+        for rows in (x, u, weights, ok)
+    )
+    return x, u, weights, ok
 
 
 def without_padding(weights: Float[Array, " padded"], n: int) -> Float[Array, " n"]:

@@ -88,7 +88,10 @@ def _excess(scores: Values) -> Values:
     return jnp.maximum(scores - _LARGEST_SCORE, 0)
 
 
+_BY_NAME = {"l2": L2(), "entropy": Entropy()}
+
+
 def as_regulariser(name: str) -> Regulariser:
     if name not in ("l2", "entropy"):
         raise ValueError(f'`regulariser` must be "l2" or "entropy", but is {name!r}.')
-    return L2() if name == "l2" else Entropy()
+    return _BY_NAME[name]
