@@ -35,7 +35,7 @@ def test_static_arguments_by_position_or_by_name():
 @on_linux
 def test_the_least_recently_used_programs_give_back_their_mappings(monkeypatch, compilations):
     monkeypatch.setattr(_compiled, "_store", type(_compiled._store)())
-    monkeypatch.setattr(_compiled, "MAX_EQUATIONS", 100)
+    monkeypatch.setattr(_compiled, "MAX_EQUATIONS", 300)
     double, counts = _compiled.jit(lambda x: 2 * x), []
     for n in range(2, 32):
         assert double(np.ones(n)).shape == (n,) and double(np.ones(1)).shape == (1,)
