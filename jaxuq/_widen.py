@@ -36,7 +36,8 @@ def _evaluate(traced: Any, arguments: Sequence[Any]) -> list[Any]:
     def read(variable: Any) -> Any:
         value = variable.val if isinstance(variable, Literal) else values[variable]
         xp = jnp if isinstance(value, jax.Array) else np
-        return xp.array(value, _widened(variable.aval.dtype))
+        like: Any = variable.aval
+        return xp.array(value, _widened(like.dtype))
 
     for equation in jaxpr.eqns:
         inputs = list(map(read, equation.invars))

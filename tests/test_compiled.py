@@ -49,7 +49,7 @@ def test_the_least_recently_used_programs_give_back_their_mappings(monkeypatch, 
 def test_fits_on_nearby_numbers_of_nodes_share_one_solver(compilations):
     ensemble, y = decay_case()
     x, u = np.asarray(ensemble.x), np.asarray(ensemble.u)
-    uq.fit_moments(ensemble, y, lam=1e-2)
+    uq.fit_moments(uq.Ensemble(x[:260], u[:260]), y, lam=1e-2)
     compilations.clear()
     for n in (270, 281, 293):
         fit = uq.fit_moments(uq.Ensemble(x[:n], u[:n]), y, lam=1e-2)

@@ -108,26 +108,31 @@ def solve_terms(
         and _columns(start.ensemble, start.terms) == _columns(ensemble, terms)
     ):
         raise ValueError("`start` must be an earlier fit of the same averages and constraint.")
-    return Fitter(ensemble, terms, settings)(terms, lam, start)
+    return Fitter(ensemble, settings)(terms, lam, start)
 
 
 class Fitter:
-    """Fits of terms `like` these, on one ensemble. Once one needs float64, the rest start there."""
+    """Fits on one ensemble, padded once. Once one needs float64, the rest start there."""
 
-    def __init__(self, ensemble: Ensemble, like: Terms, settings: Settings) -> None:
-        self.ensemble, self.nodes = ensemble, as_nodes(ensemble, inputs=like.target.of_inputs)
+    def __init__(self, ensemble: Ensemble, settings: Settings) -> None:
+        self.ensemble, self.nodes = ensemble, as_nodes(ensemble)
         self.settings, self.widen = settings, False
 
     def __call__(
         self, terms: Terms, lam: Scalar | LamRule, start: MomentFit | None = None
     ) -> MomentFit:
-        score = None if start is None else start.outcome.score
-        outcome, self.widen = accurately(
-            fit_kernel, self.nodes, terms, lam, score, self.settings, widen=self.widen
-        )
-        outcome = outcome._replace(weights=without_padding(outcome.weights, len(self.ensemble.u)))
         rule = lam if isinstance(lam, LamRule) else None
-        return MomentFit(self.ensemble, terms, rule, outcome, self.settings)
+
+        def attempt(*arguments: Any, widen: bool) -> tuple[MomentFit, Array]:
+            # The result is put together while the kernel runs, before anything waits for it.
+            outcome, accurate = fit_kernel(*arguments, settings=self.settings, widen=widen)
+            weights = without_padding(outcome.weights, len(self.ensemble.u))
+            outcome = outcome._replace(weights=weights)
+            return MomentFit(self.ensemble, terms, rule, outcome, self.settings), accurate
+
+        score = None if start is None else start.outcome.score
+        fit, self.widen = accurately(attempt, self.nodes, terms, lam, score, widen=self.widen)
+        return fit
 
 
 def settings_for_refits(fit: MomentFit) -> Settings:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxuq import _weighted
@@ -26,22 +27,24 @@ class Nodes(NamedTuple):
     """The machine epsilon of the type in which `u` was computed."""
 
 
-def as_nodes(ensemble: Ensemble, *, inputs: bool = True) -> Nodes:
-    """Most fits do not read the `inputs`. Without them `x` has no columns, which saves a copy."""
-    n = len(ensemble.u)
-    # Padding would move sharded rows between devices. Inside a caller's `jit` it saves no
-    # compilation, but it lets long sums split into whole blocks.
-    as_it_is = jax.device_count() > 1 or (n <= _weighted.LONG_SUM and is_transformed())
-    x, size = ensemble.x if inputs else None, n if as_it_is else padded_size(n)
-    rows = _padded(x, ensemble.u, ensemble.weights, ensemble.ok, size)
+def as_nodes(ensemble: Ensemble) -> Nodes:
+    rows, n = (ensemble.x, ensemble.u, ensemble.weights, ensemble.ok), len(ensemble.u)
+    # Padding would move sharded rows between devices.
+    sharded, traced = jax.device_count() > 1, is_transformed(rows)
+    # It saves no compilation inside a caller's `jit`, and little for a round number such as 5,000,
+    # which is itself one of a few sizes. A long sum is still padded, to split into whole blocks.
+    is_round = len(str(n).rstrip("0")) == 1
+    size = n if sharded or (n <= _weighted.LONG_SUM and (traced or is_round)) else padded_size(n)
+    if size > n or sharded or traced or not np.asarray(ensemble.ok).all():
+        rows = _padded(*rows, size)
     return Nodes(*rows, ensemble.model_error, float(jnp.finfo(ensemble.u.dtype).eps))
 
 
 @partial(jit, static_argnames="size")
 def _padded(
-    x: Array | None, u: Array, weights: Array, ok: Array, size: int
+    x: Array, u: Array, weights: Array, ok: Array, size: int
 ) -> tuple[Array, Array, Array, Array]:
-    x, extra = u[:, :0] if x is None else x, size - len(u)
+    extra = size - len(u)
     x, u = (jnp.where(ok[:, None], rows, 0) for rows in (x, u))
     x, u, weights, ok = (
         jnp.concatenate([rows, jnp.zeros((extra, *rows.shape[1:]), rows.dtype)])

@@ -45,13 +45,13 @@ def accurately(
 
     An eager call tries float32 first, which is faster, unless `widen` says that it will not do.
     """
-    may_widen = can_widen(nodes.u, nodes, terms, rest)
+    arguments = (nodes, terms, *rest)
     # Without whitening the condition number is squared, which float32 can seldom afford.
-    if not (may_widen and (widen or not is_quadratic(terms))):
-        result, accurate = call_kernel(kernel, nodes, terms, *rest, widen=False)
-        if not may_widen or accurate:
+    if not ((widen or not is_quadratic(terms)) and can_widen(nodes.u, arguments)):
+        result, accurate = call_kernel(kernel, *arguments, widen=False)
+        if not can_widen(nodes.u, arguments) or accurate:
             return result, False
-    return call_kernel(kernel, nodes, terms, *rest, widen=True)[0], True
+    return call_kernel(kernel, *arguments, widen=True)[0], True
 
 
 def _guarded(part: Any) -> Any:

@@ -60,7 +60,7 @@ def bootstrap(
     estimate = jnp.asarray(statistic(fit))
     require_fits((n, estimate.size), "n")
     keys, limits = jax.random.split(as_key(key), n), []
-    fitter = Fitter(fit.ensemble, fit.terms, settings_for_refits(fit))
+    fitter = Fitter(fit.ensemble, settings_for_refits(fit))
     for lam in (fit.lam, jnp.minimum(fit.lam, 1) / 100):
         start = fitter(fit.terms, lam)
         values = [np.asarray(statistic(_replicate(fitter, start, key, fit.lam))) for key in keys]
