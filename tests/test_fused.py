@@ -108,7 +108,7 @@ def generated(seed, solver):
         return jax.lax.fori_loop(0, order, lambda _, product: product * base, 1.0)
 
     def field(t, y, x):
-        y, level = y[:-1], y[-1]
+        y, level = y[:-1], jax.lax.stop_gradient(y[-1])
         slope = x[0] * coupling @ first(y) - damping * y + second(y[partners]) * jnp.cos(x[1] * t)
         # `level` stays at x[1], where a quotient that is off by an ulp changes these terms.
         slope += jnp.sqrt(1 - level / x[1]) + (level / x[1] >= 1) + jnp.floor(level / x[1])

@@ -30,7 +30,7 @@ DTYPES = ("float64", "float32")
 
 def run() -> Iterator[Row]:
     if not importlib.util.find_spec("numba"):
-        yield skipped("all", "jaxuq", "`jaxuq[fused]` is not installed")
+        yield skipped("all", "jaxuq", "Numba, which the reference needs, is not installed")
         return
     with tempfile.TemporaryDirectory() as folder:
         os.environ["JAXUQ_CACHE_DIR"] = folder
@@ -41,13 +41,7 @@ def run() -> Iterator[Row]:
 def compare(case: ode_models.Case) -> Iterator[Row]:
     x = case.prior.nodes(jax.random.key(0), case.n)
     reference, title = Reference(case, x), case.title(case.n)
-    try:
-        default, _ = pushed_forward(title, "jaxuq", case, x, reference, case.n)
-    except ValueError as error:
-        if "x64" not in str(error):
-            raise
-        yield skipped(title, "jaxuq", "it is refused, with the advice to turn on x64")
-        return
+    default, _ = pushed_forward(title, "jaxuq", case, x, reference, case.n)
     yield default
     if case.name == "flow":
         model = case.model()
@@ -56,7 +50,7 @@ def compare(case: ode_models.Case) -> Iterator[Row]:
             title, 'jaxuq jitted, `backend="fused"`', lambda: jitted(x), error=reference.error
         )
     rows, target = 256 if case.name == "propane" else case.n, default.error or 0.0
-    who = "jaxuq without the extra"
+    who = 'jaxuq, `backend="diffrax"`'
     yield pushed_forward(title, who, case, x, reference, rows, backend="diffrax")[0]
     # Kvaerno5 gains from a larger batch only on a tiny system.
     rows = 512 if case.name == "Robertson" else len(reference.x) if case.stiff else case.n

@@ -61,7 +61,7 @@ def run() -> Iterator[Row]:
 
     for n in (10**4, 10**5, 10**6):
         yield ours(n, "jaxuq")
-        yield ours(n, "jaxuq without the fused extra", backend="diffrax")
+        yield ours(n, 'jaxuq, `backend="diffrax"`', backend="diffrax")
         if n == 10**4:
             yield ours(n, "jaxuq under jit", jax.jit(job, static_argnums=(1, 2)))
             x = np.asarray(prior.nodes(key, n), float)[:CHECKED]

@@ -73,7 +73,7 @@ def check_and_time(n: int, n_stiff: int) -> Iterator[Row]:
     for what, gain, target in (
         ("non-stiff, geometric mean", statistics.geometric_mean(gains), 20),
         ("propane", _gain(fused, peer), 500),
-        ("propane without the extra", _gain(general, peer), 25),
+        ("propane on the Diffrax engine", _gain(general, peer), 25),
     ):
         verdict = "met" if gain >= target else "missed"
         yield Row("against vmapped Diffrax", what, note=f"{gain:.1f}×; target {target}× {verdict}")
@@ -84,7 +84,7 @@ def compare(case: ode_models.Case, n: int) -> tuple[Row, Row, Row]:
     x = case.prior.nodes(jax.random.key(0), n).at[-1].set(jnp.nan)
     reference, title = Reference(case, x), case.title(n)
     fused, found = pushed_forward(title, "jaxuq", case, x, reference, n, backend="fused")
-    who = "jaxuq without the extra"
+    who = 'jaxuq, `backend="diffrax"`'
     general, expected = pushed_forward(title, who, case, x, reference, n, backend="diffrax")
     _check(title, found, expected, 100 * (general.error or 0))
     peer = at_equal_error(

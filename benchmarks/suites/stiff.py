@@ -44,7 +44,7 @@ class Curve(NamedTuple):
 
 def run() -> Iterator[Row]:
     if not importlib.util.find_spec("numba"):
-        yield skipped(TITLE, "jaxuq", "`jaxuq[fused]` is not installed")
+        yield skipped(TITLE, "jaxuq", "Numba, which the reference needs, is not installed")
         return
     case = ode_models.propane()
     x = case.prior.nodes(jax.random.key(0), 2048)
@@ -52,7 +52,7 @@ def run() -> Iterator[Row]:
     few = len(reference.x)
     contenders: list[tuple[str, Peer, int, tuple[float, ...]]] = [
         ("jaxuq", ours(case, "fused"), 2048, (1e-4, 1e-6, 1e-8)),
-        ("jaxuq without the extra", ours(case, "diffrax"), 256, (1e-4, 1e-6, 1e-8)),
+        ('jaxuq, `backend="diffrax"`', ours(case, "diffrax"), 256, (1e-4, 1e-6, 1e-8)),
         (*vmapped_diffrax(case, max_steps=10_000), few, (1e-4, 1e-5, 1e-6)),
         ("SciPy Radau loop", radau(case), few, (1e-4, 1e-6, 1e-7)),
     ]

@@ -28,8 +28,8 @@ STIFF_STEP, STIFF_COUNT, STIFF_STEPS_LEFT = 1.5, 12, 400
 MOST_STIFF_STEPS_IN_FLOAT32 = 1000
 # An implicit step solves with I − hγJ. As h|λ| nears 1/ε, rounding hides the I, and with it the
 # slow part of the solution. This is the most that Σ ε h|λ| may reach where float64 can take over.
-# On Robertson's problem, propane and fast binding, it holds the error to a few parts in 10⁴.
-MOST_ROUNDING = 250.0
+# On Robertson's problem, propane and fast binding, it holds the error below 10⁻³.
+MOST_ROUNDING = 500.0
 
 
 class Estimate(NamedTuple):

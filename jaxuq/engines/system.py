@@ -80,13 +80,15 @@ class Dynamics(NamedTuple):
     segment: Segment
 
     def field(self, elapsed: Array, y: State) -> State:
-        slope, inflow = self._call(self.system.field, elapsed, y), self.segment.inflow
-        return slope if inflow is None else slope + inflow
+        return self.field_at(self.segment.time_at(elapsed), y)
+
+    def field_at(self, t: Array, y: State) -> State:
+        """The field at the model's own time."""
+        slope = self.system.field(self.arrays, self.x, self.segment.regime, t, y)
+        return slope if self.segment.inflow is None else slope + self.segment.inflow
 
     def jacobian(self, elapsed: Array, y: State) -> Float[Array, "states states"]:
         if self.system.jacobian is None:
             return jax.jacfwd(self.field, 1)(elapsed, y)
-        return self._call(self.system.jacobian, elapsed, y)
-
-    def _call(self, function: Traced, elapsed: Array, y: State) -> Array:
-        return function(self.arrays, self.x, self.segment.regime, self.segment.time_at(elapsed), y)
+        t = self.segment.time_at(elapsed)
+        return self.system.jacobian(self.arrays, self.x, self.segment.regime, t, y)

@@ -124,11 +124,16 @@ class _Builder:
 
     def _formulas(self) -> Formulas:
         time, state = self._cells_like(self.number), self._cells_like(self.vector)
-        arguments = self.arrays, self.x, self.segment, (self.number, time), (self.vector, state)
-        slope = _trace(partial(_slope, self.system), *arguments)
+        model, elapsed, y = (
+            (self.arrays, self.x, self.segment),
+            (self.number, time),
+            (self.vector, state),
+        )
+        now = _trace(Segment.time_at, self.segment, elapsed, exact=False)
+        slope = _trace(partial(_slope, self.system), *model, (self.number, now), y)
         if self.scheme.is_explicit:
             return Formulas(time, state, slope)
-        derivatives = _trace(partial(_derivatives, self.system), *arguments, exact=False)
+        derivatives = _trace(partial(_derivatives, self.system), *model, elapsed, y, exact=False)
         return Formulas(time, state, slope, *derivatives)
 
     def _readings(self, history: Sequence[Any]) -> tuple[Vector, Scalar]:
@@ -190,7 +195,7 @@ def _begin(controller: Controller, progress: Progress, y: Array, slope: Array) -
 
 
 def _slope(system: System, arrays: Any, x: Array, segment: Segment, t: Array, y: Array) -> Array:
-    return Dynamics(system, arrays, x, segment).field(t, y)
+    return Dynamics(system, arrays, x, segment).field_at(t, y)
 
 
 def _derivatives(
