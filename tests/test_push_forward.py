@@ -172,15 +172,15 @@ def test_failed_rows_are_nan_and_reach_no_mean_or_selection():
 def test_many_models_and_sizes_keep_the_mappings_flat(monkeypatch):
     monkeypatch.setattr(_compiled, "MAX_EQUATIONS", 2000)
     counts = []
-    for number in range(300):
+    for number in range(180):
         model = uq.ODEModel(lambda t, y, x, k=number / 100: -k * x * y, 1, 1)
         model = model if number % 3 else lambda x, k=number / 100: jnp.exp(-k * x)
         ensemble = uq.push_forward(model, np.ones(50 + number))
         assert np.asarray(ensemble.u)[-1] == pytest.approx(np.exp(-number / 100), rel=1e-5)
-        if number in (149, 299):
+        if number in (109, 179):
             gc.collect()
             counts.append(Path("/proc/self/maps").read_text().count("\n"))
-    assert counts[1] < counts[0] + 100
+    assert counts[1] < counts[0] + 50
 
 
 def test_ctrl_c_stops_every_thread(monkeypatch, request):

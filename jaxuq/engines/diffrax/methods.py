@@ -30,7 +30,7 @@ class Family(NamedTuple):
     advance: Callable[..., tuple[State, Estimate, Any]]
 
 
-def method_of(scheme: Scheme) -> Family:
+def family_of(scheme: Scheme) -> Family:
     if scheme.is_explicit:
         return Family(lambda scheme, dynamics, t0, t1, y: dynamics.field(t0, y), _explicit)
     if type(scheme.solver) is Rodas5P:
@@ -94,7 +94,7 @@ def _any(
         solver = diffrax.HalfSolver(solver)
     terms, state = _terms(solver, dynamics, y)
     trial, error, _, remembered, result = solver.step(terms, t0, t1, state, None, memory[0], False)
-    trial, error = (jnp.concatenate(jax.tree.leaves(parts)) for parts in (trial, error))
+    trial, error = (jnp.concatenate(jax.tree.leaves(parts))[: len(y)] for parts in (trial, error))
     error = jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf)
     return (
         trial,
@@ -113,10 +113,16 @@ def _terms(solver: Any, dynamics: Dynamics, y: State) -> tuple[Any, Any]:
         return whole, y
     # A partitioned method moves each half of the state given the other. Where a half's rate also
     # depends on that half itself, it is held at its value at the start of the step.
-    half = len(y) // 2
-    first = diffrax.ODETerm(lambda t, b, _: dynamics.field(t, jnp.append(y[:half], b))[:half])
-    second = diffrax.ODETerm(lambda t, a, _: dynamics.field(t, jnp.append(a, y[half:]))[half:])
-    return (first, second), (y[:half], y[half:])
+    # Diffrax wants equal halves, so an odd state gains an entry that stays zero.
+    a0, b0 = jnp.split(jnp.pad(y, (0, len(y) % 2)), 2)
+
+    def rates(t: Array, a: State, b: State) -> list[State]:
+        slope = dynamics.field(t, jnp.append(a, b)[: len(y)])
+        return jnp.split(jnp.pad(slope, (0, len(y) % 2)), 2)
+
+    first = diffrax.ODETerm(lambda t, b, _: rates(t, a0, b)[0])
+    second = diffrax.ODETerm(lambda t, a, _: rates(t, a, b0)[1])
+    return (first, second), (a0, b0)
 
 
 def _completed(solver: Any, allowed: State) -> Any:

@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array
 
 from jaxuq.engines.controller import Estimate
-from jaxuq.engines.diffrax.methods import method_of
+from jaxuq.engines.diffrax.methods import family_of
 from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.system import Dynamics, Segment, State
 from jaxuq.engines.tolerances import Tolerances
@@ -69,7 +69,7 @@ class Stepper(diffrax.AbstractAdaptiveSolver):
         return terms.vf(t0, y0, args)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        start, times = method_of(self.scheme).start, stop_gradient((t0, t1))
+        start, times = family_of(self.scheme).start, stop_gradient((t0, t1))
         return _with_probe(lambda d, y: start(self.scheme, d, *times, y), args, y0)
 
     def step(
@@ -102,7 +102,7 @@ def _step(
     stepper: Stepper, t0: Array, t1: Array, y: Any, memory: Any, dynamics: Dynamics, probe: Any
 ) -> tuple[Any, Estimate, Any]:
     def step(times: Any, dynamics: Dynamics, y: State, memory: Any) -> tuple[State, Estimate, Any]:
-        advance = method_of(stepper.scheme).advance
+        advance = family_of(stepper.scheme).advance
         return advance(stepper.scheme, dynamics, *times, y, memory, stepper.allowance)
 
     own = dynamics, y[0], memory[0]
