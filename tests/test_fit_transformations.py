@@ -120,9 +120,9 @@ def statistics(s):
 
 
 def hellinger(s):
-    return uq.hellinger(
-        uq.Normal(s, 1), uq.Normal(0, s), n=256, key=jax.random.key(0), squared=True
-    )
+    # A derivative holds the evaluation points still, so the differences must too.
+    points = uq.evaluation_points(uq.Normal(0.5, 2), n=256, key=jax.random.key(0))
+    return uq.hellinger(uq.Normal(s, 1), uq.Normal(0, s), points=points, squared=True)
 
 
 OTHERS = {

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxuq import _weighted
-from jaxuq._checks import is_transformed
+from jaxuq._checks import is_traced
 from jaxuq._compiled import jit, padded_size
 from jaxuq.ensemble.ensemble import Ensemble
 
@@ -30,7 +30,7 @@ class Nodes(NamedTuple):
 def as_nodes(ensemble: Ensemble) -> Nodes:
     rows, n = (ensemble.x, ensemble.u, ensemble.weights, ensemble.ok), len(ensemble.u)
     # Padding would move sharded rows between devices.
-    sharded, traced = jax.device_count() > 1, is_transformed(rows)
+    sharded, traced = jax.device_count() > 1, is_traced(rows)
     # It saves no compilation inside a caller's `jit`, and little for a round number such as 5,000,
     # which is itself one of a few sizes. A long sum is still padded, to split into whole blocks.
     is_round = len(str(n).rstrip("0")) == 1
