@@ -155,7 +155,10 @@ def test_a_tuple_or_a_dictionary_of_observables_holds_the_columns(ts, pack):
     a = np.exp(-np.array(ts))
     ode = uq.ODEModel(decay, [1, 10], ts, observe=lambda ys, x: pack(*ys.T), observables=["a", "b"])
     labelled = uq.Labelled(lambda x: pack(a * x, 10 * a * x), ts, ["a", "b"])
-    for model in (ode, labelled):
+    unnamed = uq.ODEModel(decay, [1, 10], ts, observe=ode.observe)
+    with pytest.raises(ValueError, match="the model's order is"):
+        uq.Labelled(ode, ts, ["b", "a"])(1)
+    for model in (ode, labelled, uq.Labelled(unnamed, ts, ["a", "b"])):
         for u in (model(jnp.ones(1)), uq.push_forward(model, [1.0]).u[0]):
             np.testing.assert_allclose(u, np.column_stack([a, 10 * a]).ravel(), rtol=1e-5)
 

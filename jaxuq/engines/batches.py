@@ -46,7 +46,7 @@ def xla_kernel(row: Row, rows: Any, outputs: int, group: int, backend: Backend |
         # A new thread does not inherit the caller's `jax.enable_x64` context.
         with jax.enable_x64(x64):
             if on_cpu:
-                block = np.empty((most, x.shape[1]), x.dtype)
+                block: Any = np.empty((most, x.shape[1]), x.dtype)
                 block[: len(x)], block[len(x) : groups * group] = x, x[-1:]
             else:
                 block = jnp.pad(x, ((0, most - len(x)), (0, 0)), mode="edge")

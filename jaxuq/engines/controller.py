@@ -222,8 +222,8 @@ def _adapt(
     y, trial, last = jnp.concatenate(y0), jnp.concatenate(y1), t1 >= controller.length
     # Rounding may lengthen a step of a few ulps, and a rejection must still shorten the next.
     h = jnp.minimum(t1 - t0, old.h)
-    frozen, *arguments = stop_gradient((controller, old, y, trial, estimate, h, last))
-    accepted, progress = frozen.judge(*arguments)
+    arguments = stop_gradient((old, y, trial, estimate, h, last))
+    accepted, progress = stop_gradient(controller).judge(*arguments)
     # Only the time is differentiated, since it follows the times of the stops.
     progress = progress._replace(elapsed=jnp.where(accepted, t1, t0))
     going_on, results = controller.unfinished(progress), diffrax.RESULTS

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import numpy as np
+from jax.core import Tracer
 
 # The globals and classes of these packages are taken to be constant.
 _LIBRARIES = sys.stdlib_module_names | {
@@ -51,7 +52,8 @@ def fingerprint(value: Any) -> Fingerprint | None:
 class _Walker(pickle.Pickler):
     def __init__(self) -> None:
         self.hash, self.pinned, self.count = hashlib.sha256(), [], 0
-        super().__init__(SimpleNamespace(write=self.hash.update), protocol=5)
+        file: Any = SimpleNamespace(write=self.hash.update)
+        super().__init__(file, protocol=5)
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is list:
@@ -77,11 +79,11 @@ class _Walker(pickle.Pickler):
         if eqx.Module in kind.__mro__:
             return kind, vars(obj)
         if kind is np.ndarray and obj.dtype.kind in "biufc":
-            self.hash.update(np.ascontiguousarray(obj))
+            self.hash.update(np.ascontiguousarray(obj).data)
             return obj.shape, obj.dtype.str
         if kind is ModuleType and _in_library(obj.__name__):
             return obj.__name__
-        if isinstance(obj, jax.core.Tracer):
+        if isinstance(obj, Tracer):
             raise pickle.PicklingError
         # JAX's arrays are immutable, and its jitted functions keep their own first trace.
         if kind.__module__.startswith("jaxlib") or isinstance(obj, jax.Array):

@@ -61,15 +61,15 @@ def _check(closed: Any, inputs: Sequence[Any], labels: dict[Any, str], function:
     for eqn in jaxpr.eqns:
         name, values = eqn.primitive.name, list(map(read, eqn.invars))
         for axis, positions, extent in _accesses(eqn, values):
-            array = eqn.invars[0]
-            size = array.aval.shape[axis]
+            array, shape = eqn.invars[0], eqn.invars[0].aval.shape
+            size = shape[axis]
             if (wrong := positions[(positions < 0) | (positions + extent > size)]).size:
                 # A negative index has had the size added to it.
                 index = wrong[0] - size if wrong[0] < 0 else wrong[0] + extent - 1
                 label = "an array" if isinstance(array, Literal) else labels.get(array, "an array")
                 raise OutOfRangeError(
                     f"{function} uses index {index}, which is out of range for axis {axis} of "
-                    f"{label} with shape {array.aval.shape}."
+                    f"{label} with shape {shape}."
                 )
         if name in ("jit", "pjit"):
             results = _check(eqn.params["jaxpr"], values, {}, function)

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
@@ -96,7 +97,7 @@ def value_key(value: Any) -> Hashable:
     if isinstance(value, Tracer):
         return id(value)
     if hasattr(value, "__array__") and not isinstance(value, type):
-        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
         numbers = np.asarray(jax.random.key_data(value) if is_key else value)
         return value.dtype, value.shape, hashlib.sha256(numbers.tobytes()).digest()
     try:

@@ -54,7 +54,7 @@ class ODETask(Task):
         if not is_attainable(self.rtol, np.float32):
             return True
         _, _, reads_time, _ = self.system.field.arguments_used
-        t0, duration = self.times.start[0], self.times.time_left[0]
+        t0, duration = float(self.times.start[0]), float(self.times.time_left[0])
         return reads_time and abs(t0) * _EPS32 > rtol_in(np.float32, self.rtol) * duration
 
     def row(self, attempts: Sequence[Attempt]) -> Row:

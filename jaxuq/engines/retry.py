@@ -56,7 +56,7 @@ def _worth_retrying(status: Any, more_digits: bool = False) -> Any:
 
 
 def is_mostly_stiff(status: Any) -> bool:
-    return 2 * np.count_nonzero(np.asarray(status) == SolveStatus.STIFF.value) > len(status)
+    return bool(np.mean(np.asarray(status) == SolveStatus.STIFF.value) > 0.5)
 
 
 def retry_rows(

@@ -79,7 +79,7 @@ class Dynamics(NamedTuple):
     x: Float[Array, " d"]
     segment: Segment
 
-    def field(self, elapsed: Array, y: State) -> State:
+    def field(self, elapsed: Any, y: State) -> State:
         return self.field_at(self.segment.time_at(elapsed), y)
 
     def field_at(self, t: Array, y: State) -> State:

@@ -88,11 +88,12 @@ def _run_eagerly(
         # A few rows are their own pilot.
         pilot = rows[::stride] if task.needs_pilot and stride > 4 else None
         (runs,) = eager.run_eagerly(task, [rows], launch, demand, pilot)
-        return Runs(*jax.device_put((runs.u, runs.status)), runs.backend, runs.solver)
+        u, status = jax.device_put((runs.u, runs.status))
+        return runs._replace(u=u, status=status)
     # The pilot's rows, and so the choice of solver, are the same however `x` is split.
     pilot = eager.local(devices.every_nth(x, stride, mesh)) if task.needs_pilot else None
     padded = devices.pad_evenly(x, mesh)
     parts = eager.run_eagerly(task, devices.local_parts(padded), launch, demand, pilot)
     results = jax.tree.map(partial(devices.joined, padded), *((p.u, p.status) for p in parts))
     u, status = devices.trim(results, len(x), mesh) if len(x) % mesh.size else results
-    return Runs(u, status, parts[0].backend, parts[0].solver)
+    return parts[0]._replace(u=u, status=status)

@@ -43,6 +43,10 @@ class Model(eqx.Module):
         """
         return None
 
+    def named(self, times: int, observables: tuple[str, ...]) -> "Model":
+        """This model with its outputs in order of time, for a `Labelled` that gives these names."""
+        return self
+
     def relative_error(self, dtype: Any) -> float:
         """The error of the outputs beyond rounding, such as an ODE solver's tolerance."""
         return 0.0

@@ -60,16 +60,25 @@ class Labelled(Model):
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, " q"]:
         if self.function is None:
             raise ValueError("These labels have no `function` to run.")
-        times = 1 if self.ts is None else len(self.ts)
-        return as_table(self.function(x), times, self.observables, "`function`").ravel()
+        times, _ = self._shape
+        return as_table(self._inner(x), times, self.observables, "`function`").ravel()
 
     def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
-        if not isinstance(self.function, Model):
+        if not isinstance(inner := self._inner, Model):
             return Function(self).run(x, driver)
-        runs, function = self.function.run(x, driver)
-        times, names = (1 if axis is None else len(axis) for axis in (self.ts, self.observables))
-        require_size(runs.u.shape[1], (times, names), "`function`")
-        return runs, self if function is self.function else replaced(self, function=function)
+        runs, function = inner.run(x, driver)
+        require_size(runs.u.shape[1], self._shape, "`function`")
+        return runs, self if function is inner else replaced(self, function=function)
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return 1 if self.ts is None else len(self.ts), len(self.observables or [None])
+
+    @property
+    def _inner(self) -> Any:
+        if isinstance(self.function, Model) and self.observables is not None:
+            return self.function.named(self._shape[0], self.observables)
+        return self.function
 
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts:
         return Readouts.grid(self.ts, self.observables)

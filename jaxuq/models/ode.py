@@ -117,6 +117,13 @@ class ODEModel(Model):
         names = None if columns == 1 else [f"{noun} {column}" for column in range(columns)]
         return Readouts.grid(self.ts, names)
 
+    def named(self, times: int, observables: tuple[str, ...]) -> "ODEModel":
+        own = self.observables
+        if own is not None and own != observables and set(own) == set(observables):
+            raise ValueError(f"`observables` is {observables}, but the model's order is {own}.")
+        unnamed = own is None and self.observe is not None and times == self.ts.size
+        return replaced(self, observables=observables) if unnamed else self
+
     def relative_error(self, dtype: Any) -> float:
         return rtol_in(dtype, self.rtol)
 

@@ -62,7 +62,7 @@ def _rosenbrock(
     scheme: Scheme, dynamics: Dynamics, t0: Array, t1: Array, y: State, *_: Any
 ) -> tuple[State, Estimate, None]:
     jacobian = dynamics.jacobian(t0, y)
-    trial, error, _ = rosenbrock_step(dynamics.field, jacobian, t0, t1 - t0, y)
+    trial, error = rosenbrock_step(dynamics.field, jacobian, t0, t1 - t0, y)[:2]
     rates = jnp.abs(jnp.diagonal(jacobian))
     return trial, Estimate(error, rate=rates.max(where=jnp.isfinite(rates), initial=0)), None
 
@@ -116,7 +116,7 @@ def _terms(solver: Any, dynamics: Dynamics, y: State) -> tuple[Any, Any]:
     # Diffrax wants equal halves, so an odd state gains an entry that stays zero.
     a0, b0 = jnp.split(jnp.pad(y, (0, len(y) % 2)), 2)
 
-    def rates(t: Array, a: State, b: State) -> list[State]:
+    def rates(t: Any, a: State, b: State) -> list[State]:
         slope = dynamics.field(t, jnp.append(a, b)[: len(y)])
         return jnp.split(jnp.pad(slope, (0, len(y) % 2)), 2)
 

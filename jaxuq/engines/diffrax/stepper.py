@@ -82,7 +82,7 @@ class Stepper(diffrax.AbstractAdaptiveSolver):
         return self.tolerances.relative(size, jnp.maximum(self.peak, size)) + self.tolerances.atol
 
 
-def slopes(t: Array, y: Any, args: Any) -> tuple[State, ...]:
+def slopes(t: Any, y: Any, args: Any) -> tuple[State, ...]:
     """The vector field of the state and its probe."""
     return _with_probe(lambda dynamics, y: dynamics.field(t, y), args, y)
 
