@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
+from jaxuq._compiled import filter_jit
 from jaxuq.engines.rodas5p import Rodas5P
 from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.status import SolveStatus
@@ -209,7 +210,7 @@ class Controller(diffrax.AbstractStepSizeController):
 
 
 # `diffeqsolve` traces its loop three times, and this lets the three share one trace.
-@eqx.filter_jit
+@filter_jit
 def _adapt(
     controller: Controller,
     t0: Array,

@@ -1,5 +1,6 @@
 """One attempt on one sample: a call of `diffeqsolve` for each segment."""
 
+import inspect
 from typing import Any
 
 import diffrax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxuq._compiled import filter_jit
 from jaxuq.engines.controller import Controller, Progress
 from jaxuq.engines.diffrax.stepper import Probe, Stepper, derivative_along, slopes
 from jaxuq.engines.scheme import Scheme
@@ -20,6 +22,8 @@ Inputs = list[Array]
 Varied = tuple[bool, ...]
 """Which of the inputs are being differentiated. It is empty outside differentiation."""
 
+# Diffrax's own `jit` would keep some megabytes of traces for each model that it has met.
+_diffeqsolve = filter_jit(inspect.unwrap(diffrax.diffeqsolve))
 _TERM = diffrax.ODETerm(slopes)
 _FINAL_STATES = diffrax.SaveAt(t1=True, controller_state=True)
 # An empty segment, or a sample that has failed or is not wanted, takes no step.
@@ -55,7 +59,7 @@ def integrate(
         extent = segment.length, segment.time_left
         controller = Controller(scheme, tolerances, *extent, progress, bool(varied))
         probe = direction and Probe(direction[:-1], direction[-1], change.inflow)
-        solution = diffrax.diffeqsolve(
+        solution = _diffeqsolve(
             _TERM,
             Stepper(scheme, tolerances, progress.peak[: len(y0)], reversible),
             # The controller ends the solve. At a finite `t1`, Diffrax would stretch the last step.

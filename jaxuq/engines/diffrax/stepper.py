@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
+from jaxuq._compiled import filter_jit
 from jaxuq.engines.controller import Estimate
 from jaxuq.engines.diffrax.methods import family_of
 from jaxuq.engines.scheme import Scheme
@@ -97,7 +98,7 @@ def _with_probe(function: Callable[[Dynamics, State], Any], args: Any, y: Any) -
 
 
 # `diffeqsolve` traces its loop three times, and this lets the three share one trace.
-@eqx.filter_jit
+@filter_jit
 def _step(
     stepper: Stepper, t0: Array, t1: Array, y: Any, memory: Any, dynamics: Dynamics, probe: Any
 ) -> tuple[Any, Estimate, Any]:
