@@ -139,7 +139,7 @@ def assert_same(found, expected, rtol=1e-9):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))]
+    "seed", [0, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, *range(4, 40)))]
 )
 def test_generated_fields_agree_with_the_diffrax_path(seed):
     model, x = generated(seed, uq.Rodas5P() if seed % 2 else diffrax.Tsit5())

@@ -1,7 +1,7 @@
 """The general engine: `diffrax.diffeqsolve`, vmapped. It runs any model, and has derivatives.
 
 `derivatives` makes the attempts and picks an adjoint, `integrate` calls `diffeqsolve` once for each
-segment, and `stepper` is the solver that it is given.
+segment, and `stepper` is the solver that it is given, which takes one step by `methods`.
 """
 
 from collections.abc import Sequence
