@@ -180,6 +180,13 @@ def test_the_report_names_inputs_and_keeps_them_as_text(key):
     assert "&lt;b&gt;seen" in fit._repr_html_()
 
 
+def test_the_report_shows_a_fixed_input_as_fixed(key):
+    ensemble = uq.push_forward(lambda x: x[0], uq.Product(a=uq.Box(0, 1), b=4.0), 4096, key=key)
+    fit = uq.fit_moments(ensemble, 0.7, lam=0)
+    assert ["b", "4", "fixed"] in [line.split() for line in str(fit).splitlines()]
+    assert not fit.doubts
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

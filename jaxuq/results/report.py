@@ -88,6 +88,9 @@ def describe_inputs(ensemble: Ensemble, weights: Float[Array, " n"]) -> tuple[Ta
     least_shift = max(_LEAST_SHIFT, 1.63 * np.linalg.norm(fitted - prior))
     rows, crowded, uninformed = [], [], []
     for index, name in enumerate(ensemble.names):
+        if ensemble.prior is not None and ensemble.prior.fixed[index]:
+            rows.append((name, f"{x[0, index]:.4g}", "fixed", "", "", "", "", ""))
+            continue
         order = np.argsort(x[:, index])
         cdf, prior_cdf = np.cumsum(fitted[order]), np.cumsum(prior[order])
         low, high = np.interp([_EDGE, 1 - _EDGE], prior_cdf, cdf)
