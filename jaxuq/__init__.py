@@ -7,9 +7,11 @@ from jaxuq.data.read import read_measurements
 from jaxuq.data.summary import Summary
 from jaxuq.design import Selection, jacobians, scaling, select_qois, skewness
 from jaxuq.engines.rodas5p import Rodas5P
+from jaxuq.engines.status import SolveStatus
 from jaxuq.ensemble import Ensemble, cubature, push_forward
 from jaxuq.files import load, save
 from jaxuq.inversion import DensityRatio, Inversion, density_ratio, invert
+from jaxuq.inversion.kernel_density import KernelDensity
 from jaxuq.metrics import (
     discrepancy,
     double_until_stable,
@@ -19,6 +21,10 @@ from jaxuq.metrics import (
     prokhorov,
     total_variation,
 )
+from jaxuq.metrics.densities import Estimate
+from jaxuq.metrics.points import EvaluationPoints, Weighed
+from jaxuq.metrics.stopping import Convergence
+from jaxuq.models.base import Model
 from jaxuq.models.events import Bolus, Infusion, Switch
 from jaxuq.models.labelled import Arms, Labelled
 from jaxuq.models.ode import ODEModel
@@ -51,6 +57,9 @@ from jaxuq.moments import (
     refine,
     sgd,
 )
+from jaxuq.moments.path import LamPath
+from jaxuq.moments.result import DualVariables
+from jaxuq.moments.uncertainty import Range
 from jaxuq.priors import (
     Ball,
     Box,
@@ -66,9 +75,9 @@ from jaxuq.priors import (
     Star,
     Truncated,
 )
-from jaxuq.results.distribution import Distribution
+from jaxuq.results.distribution import Distribution, Marginal, Region
 from jaxuq.results.export import virtual_population
-from jaxuq.results.prediction import predict
+from jaxuq.results.prediction import Prediction, predict
 
 if TYPE_CHECKING:
     from jaxuq import plot as plot
@@ -80,11 +89,15 @@ __all__ = [
     "Bounds",
     "Box",
     "Constraint",
+    "Convergence",
     "ConvexBody",
     "Covariance",
     "DensityRatio",
     "Distribution",
+    "DualVariables",
     "Ensemble",
+    "Estimate",
+    "EvaluationPoints",
     "External",
     "FitError",
     "Huber",
@@ -92,28 +105,37 @@ __all__ = [
     "Infusion",
     "Interval",
     "Inversion",
+    "KernelDensity",
     "L1",
     "Labelled",
+    "LamPath",
     "LogBox",
     "LogNormal",
     "Loss",
+    "Marginal",
     "Mixture",
+    "Model",
     "MomentFit",
     "Normal",
     "ODEModel",
     "Polytope",
+    "Prediction",
     "Prior",
     "Product",
     "Quadratic",
+    "Range",
     "ReactionNetwork",
+    "Region",
     "Rodas5P",
     "Selection",
+    "SolveStatus",
     "Star",
     "Status",
     "Summary",
     "Switch",
     "TargetESS",
     "Truncated",
+    "Weighed",
     "Within",
     "bootstrap",
     "cubature",

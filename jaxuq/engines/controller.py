@@ -33,7 +33,7 @@ MOST_STIFF_STEPS_IN_FLOAT32 = 1000
 MOST_ROUNDING = 500.0
 
 
-class Estimate(NamedTuple):
+class StepError(NamedTuple):
     """What a trial step reports, besides the new state.
 
     Explicit methods add `secant`: the differences in the field and in the state between their last
@@ -141,7 +141,7 @@ class Controller(diffrax.AbstractStepSizeController):
         return jnp.where(running, left / count, 0), count == 1
 
     def judge(
-        self, progress: Progress, y: State, trial: State, estimate: Estimate, h: Array, last: Array
+        self, progress: Progress, y: State, trial: State, estimate: StepError, h: Array, last: Array
     ) -> tuple[Array, Progress]:
         """Whether to accept a step of size `h` from `y` to `trial`, and the progress after that."""
         running, size = self.unfinished(progress), jnp.maximum(jnp.abs(y), jnp.abs(trial))
@@ -172,7 +172,7 @@ class Controller(diffrax.AbstractStepSizeController):
     def _give_up_if_hopeless(
         self,
         progress: Progress,
-        estimate: Estimate,
+        estimate: StepError,
         weights: State,
         h: Array,
         accepted: Array,
@@ -217,7 +217,7 @@ def _adapt(
     t1: Array,
     y0: Any,
     y1: Any,
-    estimate: Estimate,
+    estimate: StepError,
     old: Progress,
 ) -> Any:
     y, trial, last = jnp.concatenate(y0), jnp.concatenate(y1), t1 >= controller.length

@@ -81,7 +81,7 @@ def _put(array: Any, rows: np.ndarray, values: Any) -> Any:
     return array
 
 
-class Verdict(NamedTuple):
+class Attempted(NamedTuple):
     """A row's `SolveStatus`, and how many attempts it took."""
 
     status: Any
@@ -97,12 +97,12 @@ def retry_masked(
     schemes: Sequence[Scheme],
     run: Callable[[Scheme, Array, Bool[Array, ""]], tuple[Array, Array]],
     zeros: Array,
-) -> tuple[Array, Verdict]:
+) -> tuple[Array, Attempted]:
     """The first good values of `run(scheme, attempt's number, wanted)`, or else `zeros`.
 
     Under `vmap` an attempt runs if any row needs it, and the others are not `wanted`.
     """
-    state = zeros, Verdict(jnp.int32(SolveStatus.STIFF), jnp.int32(0))
+    state = zeros, Attempted(jnp.int32(SolveStatus.STIFF), jnp.int32(0))
     for scheme, _, end in by_scheme(schemes):
 
         def wanted(state: Any, end: int = end) -> Array:
@@ -111,7 +111,7 @@ def retry_masked(
         def attempt(state: Any, scheme: Scheme = scheme, wanted: Any = wanted) -> Any:
             tries = state[1].tries
             values, status = run(scheme, tries, wanted(state))
-            return jnp.where(status == SolveStatus.OK, values, 0), Verdict(status, tries + 1)
+            return jnp.where(status == SolveStatus.OK, values, 0), Attempted(status, tries + 1)
 
         state = attempt(state) if end == 1 else jax.lax.while_loop(wanted, attempt, state)
     return state

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxuq._checks import as_count, as_vector, is_traced, require
 from jaxuq.engines.system import Segment
 from jaxuq.models.readouts import as_times
-from jaxuq.models.states import Layout
+from jaxuq.models.states import StateLayout
 
 
 def _per_time(value: Any, name: str, times: Array) -> Float[Array, " times"]:
@@ -121,14 +121,16 @@ class Schedule(eqx.Module):
         self.times = Segment(starts, stops, stops - starts, stops[-1] - starts, regimes, None, None)
         self.events, self._segments_of_events = tuple(events), tuple(segments)
 
-    def segments(self, x: Array, layout: Layout) -> Segment:
+    def segments(self, x: Array, layout: StateLayout) -> Segment:
         """Every segment, with its doses at this x."""
         *times, regimes, _, _ = self.times
         inflows, jumps = (self._doses(kind, x, layout) for kind in (Infusion, Bolus))
         start, stop, length, time_left = (column.astype(x.dtype) for column in times)
         return Segment(start, stop, length, time_left, regimes.astype(np.int32), inflows, jumps)
 
-    def _doses(self, kind: type, x: Array, layout: Layout) -> Float[Array, "segments n"] | None:
+    def _doses(
+        self, kind: type, x: Array, layout: StateLayout
+    ) -> Float[Array, "segments n"] | None:
         """What the events of one kind add in each segment. None if there is no such event."""
         if not any(isinstance(event, kind) for event in self.events):
             return None

@@ -23,7 +23,7 @@ from jaxuq.engines.tolerances import rtol_in
 from jaxuq.models.base import Driver, Model, ModelLike, replaced
 from jaxuq.models.events import Event, Schedule, as_events, changes_field
 from jaxuq.models.readouts import Readouts, as_observables, as_table, as_times
-from jaxuq.models.states import Layout, as_state
+from jaxuq.models.states import StateLayout, as_state
 
 VectorField = Callable[[Any, Any, Any], Any]
 
@@ -83,7 +83,7 @@ class ODEModel(Model):
         self.rtol, self.atol = _as_rtol(rtol), _as_atol(atol)
         self.max_steps = min(as_count(max_steps, "max_steps"), 2**31 - 1)
         if observables is None and observe is None and isinstance(y0, Mapping):
-            observables = Layout(self.y0).names
+            observables = StateLayout(self.y0).names
         self.observables = as_observables(observables)
 
     def __call__(self, x: Any) -> Float[Array, " q"]:
@@ -163,12 +163,12 @@ def _describe(model: ODEModel, recorder: Recorder, x: jax.ShapeDtypeStruct) -> S
     )
 
 
-def _layout(model: ODEModel, x: jax.ShapeDtypeStruct) -> Layout:
+def _layout(model: ODEModel, x: jax.ShapeDtypeStruct) -> StateLayout:
     # JAX would remember the shapes of a function that it has seen, so this one is new.
-    return Layout(jax.eval_shape(lambda x: model.initial_state(x), x))
+    return StateLayout(jax.eval_shape(lambda x: model.initial_state(x), x))
 
 
-def _set_up(layout: Layout, model: ODEModel, x: Array) -> Setup:
+def _set_up(layout: StateLayout, model: ODEModel, x: Array) -> Setup:
     y0, atol = layout.ravel(model.initial_state(x), "`y0`", x.dtype), model.atol
     if atol is not None and (not eqx.is_array(atol) or atol.ndim > 1):
         atol = layout.ravel(atol, "`atol`", x.dtype)
@@ -185,13 +185,13 @@ def _fields(model: ODEModel) -> list[Any]:
 
 
 def _in_regime(
-    function: Any, layout: Layout, model: ODEModel, x: Array, regime: Array, t: Array, y: Array
+    function: Any, layout: StateLayout, model: ODEModel, x: Array, regime: Array, t: Array, y: Array
 ) -> Array:
     branches = [partial(function, field, layout) for field in _fields(model)]
     return jax.lax.switch(regime, branches, t, y, x)
 
 
-def _slope(field: VectorField, layout: Layout, t: Array, y: Array, x: Array) -> Array:
+def _slope(field: VectorField, layout: StateLayout, t: Array, y: Array, x: Array) -> Array:
     try:
         slope = field(t, layout.unravel(y), x)
     except (TracerArrayConversionError, ConcretizationTypeError) as error:
@@ -202,14 +202,14 @@ def _slope(field: VectorField, layout: Layout, t: Array, y: Array, x: Array) -> 
     return layout.ravel(slope, "`field`", y.dtype)
 
 
-def _jacobian(field: Any, layout: Layout, t: Array, y: Array, x: Array) -> Array:
+def _jacobian(field: Any, layout: StateLayout, t: Array, y: Array, x: Array) -> Array:
     matrix = jnp.asarray(field.jacobian(t, layout.unravel(y), x), y.dtype)
     if matrix.size != y.size**2:
         raise ValueError(f"`jacobian` gives shape {matrix.shape}, but there are {y.size} states.")
     return matrix.reshape(y.shape * 2)
 
 
-def _observed(model: ODEModel, layout: Layout, x: Array, ys: Array) -> Any:
+def _observed(model: ODEModel, layout: StateLayout, x: Array, ys: Array) -> Any:
     if model.observe is not None:
         return model.observe(layout.unravel(ys), x)
     # The order of a dictionary is not the one that it was written in, so names go by key.
@@ -217,7 +217,7 @@ def _observed(model: ODEModel, layout: Layout, x: Array, ys: Array) -> Any:
     return dict(zip(layout.names, ys.T, strict=True)) if by_name else ys
 
 
-def _outputs(layout: Layout, model: ODEModel, x: Array, ys: Array) -> Array:
+def _outputs(layout: StateLayout, model: ODEModel, x: Array, ys: Array) -> Array:
     table = _observed(model, layout, x, ys[model.schedule.readings])
     if model.observables is not None or isinstance(table, Mapping):
         source = "The model" if model.observe is None else "`observe`"

@@ -30,7 +30,7 @@ def as_state(value: Any, name: str, *, finite: bool = True) -> Any:
     return state[None] if _is_array(value) and not state.ndim else state
 
 
-class Layout:
+class StateLayout:
     """Where each array of a state lies in the flat vector. A dictionary goes in order of key."""
 
     def __init__(self, state: Any) -> None:

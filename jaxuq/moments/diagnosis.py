@@ -9,7 +9,7 @@ from jaxuq.moments.kernel import Outcome
 from jaxuq.moments.problem import Terms
 from jaxuq.moments.status import Status
 from jaxuq.results.distribution import Distribution
-from jaxuq.results.report import Report, Table, describe_inputs, effective_nodes, few_nodes
+from jaxuq.results.report import Report, TextTable, describe_inputs, effective_nodes, few_nodes
 
 _MOST_NAMED = 5
 _MOST_ROWS = 40
@@ -105,5 +105,5 @@ def describe(fit: Distribution, terms: Terms, rule: LamRule | None, outcome: Out
     inputs, notes = describe_inputs(fit.ensemble, outcome.weights)
     if isinstance(target.statistics, Summary):
         notes += target.statistics.notes
-    tables = (inputs, Table((first, "measured", "fitted", last), rows))
+    tables = (inputs, TextTable((first, "measured", "fitted", last), rows))
     return Report(headline, tables, _doubts_of_solve(fit.ensemble, terms, rule, outcome) + notes)

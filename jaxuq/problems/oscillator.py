@@ -38,7 +38,7 @@ def model(**options: Any) -> ODEModel:
     return ODEModel(field, _initial, TIMES, observe=_observe, **options)
 
 
-class Entry(NamedTuple):
+class Distances(NamedTuple):
     """For one domain and λ: the distance of the fit's mean from `TRUTH`, and of its readouts."""
 
     p: float
@@ -55,11 +55,11 @@ class Entry(NamedTuple):
         return Ball(2, self.radius, self.p, self.positive, names=NAMES)
 
 
-def table() -> list[Entry]:
+def table() -> list[Distances]:
     """Table 1 of Villalón, Yang and Sing Long (2024), beside values converged on 2²⁰ Sobol points.
 
     The published values come from 10⁴ random points, and carry their noise.
     """
     lines = files("jaxuq.problems").joinpath("oscillator_table.csv").read_text().splitlines()
     rows = [[float(cell) for cell in row] for row in csv.reader(lines[1:])]
-    return [Entry(p, bool(positive), *rest) for p, positive, *rest in rows]
+    return [Distances(p, bool(positive), *rest) for p, positive, *rest in rows]

@@ -51,7 +51,7 @@ def observed(matrix: Matrix) -> Box:
     return Box(centre - SIDE / 2, centre + SIDE / 2)
 
 
-class Column(NamedTuple):
+class Example(NamedTuple):
     """One map of one example, and its published mean squared Hellinger distance at `SIZES`."""
 
     example: int
@@ -60,11 +60,11 @@ class Column(NamedTuple):
     published: Float[np.ndarray, " 6"]
 
 
-def table() -> list[Column]:
+def table() -> list[Example]:
     """The tables of Figures 3, 5 and 6 of Pilosov's report."""
     lines = files("jaxuq.problems").joinpath("skewed_maps.csv").read_text().splitlines()
     return [
-        Column(
+        Example(
             int(example),
             name,
             rotation(ANGLES[name]) if example == "1" else shear(float(name), int(example)),

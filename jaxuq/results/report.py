@@ -20,7 +20,7 @@ _CROWDED_EDGE = 0.25
 _LEAST_SHIFT = 0.1
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -42,7 +42,7 @@ class Table(NamedTuple):
 
 class Report(NamedTuple):
     headline: str
-    tables: Sequence[Table]
+    tables: Sequence[TextTable]
     notes: Sequence[str]
 
     def text(self) -> str:
@@ -75,7 +75,7 @@ def few_nodes(ensemble: Ensemble, weights: Float[Array, " n"]) -> list[str]:
     return found
 
 
-def describe_inputs(ensemble: Ensemble, weights: Float[Array, " n"]) -> tuple[Table, list[str]]:
+def describe_inputs(ensemble: Ensemble, weights: Float[Array, " n"]) -> tuple[TextTable, list[str]]:
     """Each input beside its prior, and notes on those at an edge or not informed."""
     ok = np.asarray(ensemble.ok)
     x, fitted, prior = (np.asarray(a, float)[ok] for a in (ensemble.x, weights, ensemble.weights))
@@ -109,7 +109,7 @@ def describe_inputs(ensemble: Ensemble, weights: Float[Array, " n"]) -> tuple[Ta
     if uninformed:
         notes.append(f"The data did not move these from their prior: {', '.join(uninformed)}.")
     header = ("input", "mean", "sd", "5%", "median", "95%", "prior 5% to 95%", "at edge")
-    return Table(header, rows), notes
+    return TextTable(header, rows), notes
 
 
 def _quantiles(ascending: np.ndarray, mass: np.ndarray, levels: Sequence[float]) -> np.ndarray:

@@ -24,7 +24,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int
 
 from jaxuq.engines.diffrax.integrate import Inputs, Varied, integrate
-from jaxuq.engines.retry import Verdict, by_scheme, retry_masked
+from jaxuq.engines.retry import Attempted, by_scheme, retry_masked
 from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.system import System
@@ -48,7 +48,7 @@ def solve(
 
 def _attempt_all(
     system: System, schemes: Sequence[Scheme], probe: Varied, tighter: Array, inputs: Inputs
-) -> tuple[Array, Verdict]:
+) -> tuple[Array, Attempted]:
     def run(scheme: Scheme, number: Array, wanted: Array) -> tuple[Array, Array]:
         return integrate(system, scheme, inputs, probe, tighter[number], wanted)
 
@@ -61,7 +61,7 @@ def _replay(
     schemes: Sequence[Scheme],
     probe: Varied,
     tighter: Array,
-    verdict: Verdict,
+    verdict: Attempted,
     inputs: Inputs,
 ) -> Array:
     """Repeat the attempt that succeeded, in a loop that reverse mode can pass through."""
@@ -80,15 +80,15 @@ def _replay(
 
 def _both_modes(
     function: Callable[..., Any], replay: Callable[..., Any], outer_probe: Varied = ()
-) -> Callable[[Inputs, Array], tuple[Any, Verdict]]:
+) -> Callable[[Inputs, Array], tuple[Any, Attempted]]:
     """Give derivatives in both modes to a function that has only the forward one.
 
-    `function(probe, tighter, inputs)` returns floats and a `Verdict`. `replay(probe, tighter,
+    `function(probe, tighter, inputs)` returns floats and a `Attempted`. `replay(probe, tighter,
     verdict, inputs)` recomputes the floats reversibly. The first derivative sets the probe.
     """
 
     @eqx.filter_custom_jvp
-    def wrapped(inputs: Inputs, tighter: Array) -> tuple[Any, Verdict]:
+    def wrapped(inputs: Inputs, tighter: Array) -> tuple[Any, Attempted]:
         return function(outer_probe, tighter, inputs)
 
     @wrapped.def_jvp
@@ -96,7 +96,7 @@ def _both_modes(
         (inputs, tighter), (changes, _) = primals, tangents
         varied = tuple(change is not None for change in changes)
         probe, direction = outer_probe or varied, ravel_pytree(changes)[0]
-        no_change = Verdict(None, None)
+        no_change = Attempted(None, None)
 
         if direction.size > MOST_SENSITIVITIES:
             _, verdict = function(probe, tighter, stop_gradient(inputs))
@@ -106,7 +106,7 @@ def _both_modes(
             )
             return (values, verdict), (change, no_change)
 
-        def with_jacobian(probe: Varied, tighter: Array, inputs: Inputs) -> tuple[Any, Verdict]:
+        def with_jacobian(probe: Varied, tighter: Array, inputs: Inputs) -> tuple[Any, Attempted]:
             return _with_jacobian(partial(function, probe, tighter), inputs, varied)
 
         def replay_with_jacobian(*arguments: Any) -> Any:

@@ -1,7 +1,7 @@
 """One trial step of each family of solvers.
 
     start(scheme, dynamics, t0, t1, y)                       what the solver remembers between steps
-    advance(scheme, dynamics, t0, t1, y, memory, allowance)  the new state, `Estimate` and memory
+    advance(scheme, dynamics, t0, t1, y, memory, allowance)  the new state, `StepError` and memory
 
 `allowance(size)` is the error allowed in a state of that size.
 """
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from jaxuq.engines.controller import Estimate
+from jaxuq.engines.controller import StepError
 from jaxuq.engines.rodas5p import Rodas5P, combine, rosenbrock_step
 from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.system import Dynamics, State
@@ -25,22 +25,22 @@ from jaxuq.engines.system import Dynamics, State
 _SHARE_TO_RESTART = 0.25
 
 
-class Family(NamedTuple):
+class SolverFamily(NamedTuple):
     start: Callable[..., Any]
-    advance: Callable[..., tuple[State, Estimate, Any]]
+    advance: Callable[..., tuple[State, StepError, Any]]
 
 
-def family_of(scheme: Scheme) -> Family:
+def family_of(scheme: Scheme) -> SolverFamily:
     if scheme.is_explicit:
-        return Family(lambda scheme, dynamics, t0, t1, y: dynamics.field(t0, y), _explicit)
+        return SolverFamily(lambda scheme, dynamics, t0, t1, y: dynamics.field(t0, y), _explicit)
     if type(scheme.solver) is Rodas5P:
-        return Family(lambda *_: None, _rosenbrock)
-    return Family(_start_any, _any)
+        return SolverFamily(lambda *_: None, _rosenbrock)
+    return SolverFamily(_start_any, _any)
 
 
 def _explicit(
     scheme: Scheme, dynamics: Dynamics, t0: Array, t1: Array, y: State, slope: State, _: Any
-) -> tuple[State, Estimate, State]:
+) -> tuple[State, StepError, State]:
     """A Runge–Kutta step from the solver's tableau. It remembers the slope at the new state.
 
     Diffrax's own step loops over the stages. Written out, XLA can fuse them, which makes an
@@ -56,16 +56,16 @@ def _explicit(
         points.append(y + h * combine(tableau.b_sol, slopes))
         slopes.append(dynamics.field(t1, points[-1]))
     secant = slopes[-1] - slopes[-2], points[-1] - points[-2]
-    return points[-1], Estimate(error, secant), slopes[-1]
+    return points[-1], StepError(error, secant), slopes[-1]
 
 
 def _rosenbrock(
     scheme: Scheme, dynamics: Dynamics, t0: Array, t1: Array, y: State, *_: Any
-) -> tuple[State, Estimate, None]:
+) -> tuple[State, StepError, None]:
     jacobian = dynamics.jacobian(t0, y)
     trial, error = rosenbrock_step(dynamics.field, jacobian, t0, t1 - t0, y)[:2]
     rates = jnp.abs(jnp.diagonal(jacobian))
-    return trial, Estimate(error, rate=rates.max(where=jnp.isfinite(rates), initial=0)), None
+    return trial, StepError(error, rate=rates.max(where=jnp.isfinite(rates), initial=0)), None
 
 
 def _start_any(scheme: Scheme, dynamics: Dynamics, t0: Array, t1: Array, y: State) -> Any:
@@ -83,7 +83,7 @@ def _any(
     y: State,
     memory: Any,
     allowance: Callable[[State], State],
-) -> tuple[State, Estimate, Any]:
+) -> tuple[State, StepError, Any]:
     """A step by the solver's own `step`."""
     h = stop_gradient(t1 - t0)
     reach = jnp.abs(y) + h * jnp.abs(dynamics.field(t0, y))
@@ -99,7 +99,7 @@ def _any(
     error = jnp.where(result == diffrax.RESULTS.successful, error, jnp.inf)
     return (
         trial,
-        Estimate(error),
+        StepError(error),
         (jax.tree.map(jnp.asarray, remembered), jnp.maximum(memory[1], h)),
     )
 

@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array
 
 from jaxuq._compiled import filter_jit
-from jaxuq.engines.controller import Estimate
+from jaxuq.engines.controller import StepError
 from jaxuq.engines.diffrax.methods import family_of
 from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.system import Dynamics, Segment, State
@@ -52,7 +52,7 @@ def _is_none(value: Any) -> bool:
 
 
 class Stepper(diffrax.AbstractAdaptiveSolver):
-    """Steps a state and its probe, and gives the controller an `Estimate` as its error.
+    """Steps a state and its probe, and gives the controller an `StepError` as its error.
 
     The state and the solver's memory are tuples: the model's own, and then the probe's if there is
     one. `args` is the `Dynamics` and the `Probe`. `peak` is the controller's, at the last stop.
@@ -101,8 +101,8 @@ def _with_probe(function: Callable[[Dynamics, State], Any], args: Any, y: Any) -
 @filter_jit
 def _step(
     stepper: Stepper, t0: Array, t1: Array, y: Any, memory: Any, dynamics: Dynamics, probe: Any
-) -> tuple[Any, Estimate, Any]:
-    def step(times: Any, dynamics: Dynamics, y: State, memory: Any) -> tuple[State, Estimate, Any]:
+) -> tuple[Any, StepError, Any]:
+    def step(times: Any, dynamics: Dynamics, y: State, memory: Any) -> tuple[State, StepError, Any]:
         advance = family_of(stepper.scheme).advance
         return advance(stepper.scheme, dynamics, *times, y, memory, stepper.allowance)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxuq.engines.controller import Estimate
+from jaxuq.engines.controller import StepError
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused import sparse
 from jaxuq.engines.fused.program import Program
@@ -18,7 +18,7 @@ Vector: TypeAlias = Sequence[Scalar]
 
 
 # Here its fields are lists of scalars.
-_estimate: Callable[..., Estimate] = Estimate
+_estimate: Callable[..., StepError] = StepError
 
 
 class Formulas(NamedTuple):
@@ -69,7 +69,7 @@ class _Stages:
 
 def explicit_step(
     program: Program, formulas: Formulas, tableau: Any, t: Node, h: Node, y: Vector, slope: Vector
-) -> tuple[Vector, Estimate, Vector]:
+) -> tuple[Vector, StepError, Vector]:
     """A step by a Diffrax tableau: the new state, the estimate, and the slope at the new state."""
     rows, nodes = list(tableau.a_lower), [0.0, *tableau.c]
     if not tableau.fsal:
@@ -90,7 +90,7 @@ def explicit_step(
 
 def rosenbrock_step(
     program: Program, formulas: Formulas, t: Node, h: Node, y: Vector, with_rate: bool = False
-) -> tuple[Vector, Estimate]:
+) -> tuple[Vector, StepError]:
     """A step of Rodas5P, with one sparse factorisation of I − hγJ. A small pivot rejects it."""
     tableau, size = RODAS5P, len(y)
     stages = _Stages(program, len(tableau.nodes), formulas)
