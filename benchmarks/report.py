@@ -66,9 +66,13 @@ def write_docs(suites: list[str]) -> None:
         paths = sorted(OUTPUT.glob(f"{suite}-float*.json"), reverse=True)
         results = [json.loads(path.read_text()) for path in paths]
         title, _, method = results[0]["method"].strip().partition("\n")
-        start, end = f"<!-- {suite} -->", f"<!-- /{suite} -->"
         heading = f"## {title.rstrip('.')}\n\n`python -m benchmarks {suite}`. {method.strip()}\n"
-        section = "\n".join([start, heading, *map(table, results), end])
-        before, found, rest = page.partition(start)
-        page = before + section + rest.partition(end)[2] if found else f"{page}\n{section}\n"
+        page = between_markers(page, suite, "\n".join([heading, *map(table, results)]))
     PAGE.write_text(page)
+
+
+def between_markers(page: str, name: str, text: str) -> str:
+    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, found, rest = page.partition(start)
+    section = f"{start}\n{text}\n{end}"
+    return before + section + rest.partition(end)[2] if found else f"{page}\n{section}\n"

@@ -59,7 +59,8 @@ from jaxuq.moments import (
 )
 from jaxuq.moments.path import LamPath
 from jaxuq.moments.result import DualVariables
-from jaxuq.moments.uncertainty import Range
+from jaxuq.population.fit import fit_population
+from jaxuq.population.result import Population
 from jaxuq.priors import (
     Ball,
     Box,
@@ -77,7 +78,7 @@ from jaxuq.priors import (
 )
 from jaxuq.results.distribution import Distribution, Marginal, Region
 from jaxuq.results.export import virtual_population
-from jaxuq.results.prediction import Prediction, predict
+from jaxuq.results.prediction import Prediction, Range, predict
 
 if TYPE_CHECKING:
     from jaxuq import plot as plot
@@ -119,6 +120,7 @@ __all__ = [
     "Normal",
     "ODEModel",
     "Polytope",
+    "Population",
     "Prediction",
     "Prior",
     "Product",
@@ -145,6 +147,7 @@ __all__ = [
     "evaluation_points",
     "expectation_range",
     "fit_moments",
+    "fit_population",
     "fit_stochastic",
     "haar_average",
     "hellinger",

@@ -59,7 +59,7 @@ def code_of(name):
         return {"model": plane, "prior": disc(), "loss": Doubled(), "constraint": Positive()}
     if name in ("priors", "inversion"):
         return {}
-    return {"model": ARMS if name in ("table", "selected") else plane}
+    return {"model": ARMS if name in ("table", "selected", "learnt", "population") else plane}
 
 
 def table():
@@ -100,7 +100,9 @@ def build():
     observed = uq.Normal([1.0, -0.5], [0.2, 0.3])
     return {
         "priors": uq.Ensemble(x, u, np.arange(1, 33), prior=priors, model=labels),
-        "table": uq.fit_moments(nodes(rates, ARMS), summary),
+        "table": uq.fit_moments(nodes(rates, ARMS), summary, reference="prior"),
+        "learnt": uq.fit_moments(nodes(rates, ARMS), summary),
+        "population": uq.fit_population(ARMS, rates, summary, key=key, shared="size"),
         "selected": nodes(rates, ARMS).select([7, 0]),
         "fixed_input": nodes(uq.Product(a=uq.Box(0.0, 1.0), b=0.5)),
         "covariance": uq.fit_moments(
@@ -133,5 +135,7 @@ def facts(result):
     if isinstance(result, uq.MomentFit):
         found |= {"labels": list(result.labels), "residuals": result.residuals.tolist()}
         found |= {"lam": float(result.lam), "converged": bool(result.converged)}
+    if isinstance(result, uq.Population):
+        found["table"] = result.table().to_numpy().tolist()
     measure = ensemble.prior if result is ensemble else result
     return found | {"pdf": jax.jit(lambda m, x: m.pdf(x))(measure, x[:4]).tolist()}

@@ -22,10 +22,6 @@ from jaxuq.files.schema.moments import STATUSES
 from jaxuq.files.upgrade import from_version_1
 
 THIS_VERSION = cases.SAVED / f"v{FORMAT_VERSION}"
-needs_current_files = pytest.mark.skipif(
-    not os.environ.get("JAXUQ_WRITE_SAVED") and not THIS_VERSION.exists(),
-    reason="The current version's files have not been written.",
-)
 
 
 def layout():
@@ -52,7 +48,6 @@ def recorded(folder, name):
     return json.loads((folder / f"{name}.json").read_text())
 
 
-@needs_current_files
 def test_the_format_only_gains_kinds_and_optional_entries():
     before = recorded(THIS_VERSION, "layout")
     statuses = before.pop("statuses")
@@ -63,7 +58,6 @@ def test_the_format_only_gains_kinds_and_optional_entries():
         assert required <= set(names) <= set(entries), "This needs a new version: docs/files.md."
 
 
-@needs_current_files
 def test_every_version_has_its_files():
     for version in range(1, FORMAT_VERSION + 1):
         folder = cases.SAVED / f"v{version}"

@@ -47,9 +47,8 @@ def test_a_neural_term_is_recovered_from_aggregate_data(key):
     @eqx.filter_jit
     def step(field, state):
         def loss(field):
-            return jnp.log(
-                uq.fit_moments(uq.push_forward(model(field), nodes), summary, lam=10).objective
-            )
+            ensemble = uq.push_forward(model(field), nodes)
+            return jnp.log(uq.fit_moments(ensemble, summary, throw=False).training_loss)
 
         updates, state = optimiser.update(eqx.filter_grad(loss)(field), state)
         return eqx.apply_updates(field, updates), state

@@ -1,14 +1,12 @@
 """What an assay reads, on average, when the true value is known."""
 
+import math
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
-from jax.scipy.special import ndtr
-from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
-from jaxuq._jax import safe_sqrt
+from jaxuq._arrays import library
 
 Outputs = Float[Array, "n r"]
 
@@ -30,21 +28,29 @@ class Assay(eqx.Module):
     def variance(self, u: Outputs) -> Outputs:
         return self.noise**2 + (self.relative_noise * u) ** 2
 
+    def read(self, u: Outputs, normal: Outputs) -> Outputs:
+        """Simulated readings, from standard normal draws."""
+        xp, readings = library(u), u + _root(self.variance(u)) * normal
+        if self.lower is None or self.upper is None:
+            return readings
+        lowest = stand_in(xp.where(xp.isfinite(self.lower), self.lower, 0))
+        return xp.where(readings < self.lower, lowest, xp.minimum(readings, self.upper))
+
     def moments(self, u: Outputs) -> tuple[Outputs, Outputs]:
         """The mean and the variance of a reading."""
         variance = self.variance(u)
         if self.lower is None or self.upper is None:
             return u, variance
-        sd = safe_sqrt(variance)
+        xp, sd = library(u), _root(variance)
         low, high = _score(self.lower, u, sd), _score(self.upper, u, sd)
-        low = jnp.where((sd == 0) & (u == self.lower), -_FAR, low)
-        under, over = ndtr(low), ndtr(-high)
-        down = jnp.where(jnp.isfinite(self.lower), stand_in(self.lower), 0) - u
-        up = jnp.where(jnp.isfinite(self.upper), self.upper, 0) - u
-        shift = under * down + over * up + sd * (norm.pdf(low) - norm.pdf(high))
-        inside = 1 - under - over + low * norm.pdf(low) - high * norm.pdf(high)
+        low = xp.where((sd == 0) & (u == self.lower), -_FAR, low)
+        under, over = xp.ndtr(low), xp.ndtr(-high)
+        down = xp.where(xp.isfinite(self.lower), stand_in(self.lower), 0) - u
+        up = xp.where(xp.isfinite(self.upper), self.upper, 0) - u
+        shift = under * down + over * up + sd * (_pdf(low) - _pdf(high))
+        inside = 1 - under - over + low * _pdf(low) - high * _pdf(high)
         square = under * down**2 + over * up**2 + variance * inside
-        return u + shift, jnp.maximum(square - shift**2, 0)
+        return u + shift, xp.maximum(square - shift**2, 0)
 
 
 def stand_in(lower: Any) -> Any:
@@ -54,11 +60,22 @@ def stand_in(lower: Any) -> Any:
 
 def chance_at_most(threshold: Array, u: Array, variance: Array) -> Array:
     """The probability that a reading of `u` does not exceed `threshold`."""
-    return ndtr(_score(threshold, u, safe_sqrt(variance)))
+    return library(u).ndtr(_score(threshold, u, _root(variance)))
 
 
 def _score(limit: Array, u: Array, sd: Array) -> Array:
     """(limit - u) / sd, finite and with a finite derivative even for no noise or no limit."""
-    usable = (sd > 0) & jnp.isfinite(limit)
-    score = jnp.where(usable, limit - u, 0) / jnp.where(usable, sd, 1)
-    return jnp.where(usable, jnp.clip(score, -_FAR, _FAR), jnp.where(u <= limit, _FAR, -_FAR))
+    xp = library(u)
+    usable = (sd > 0) & xp.isfinite(limit)
+    score = xp.where(usable, limit - u, 0) / xp.where(usable, sd, 1)
+    return xp.where(usable, xp.clip(score, -_FAR, _FAR), xp.where(u <= limit, _FAR, -_FAR))
+
+
+def _root(variance: Array) -> Array:
+    """The square root, with derivative zero at zero."""
+    xp = library(variance)
+    return xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), 0)
+
+
+def _pdf(z: Array) -> Array:
+    return library(z).exp(-(z**2) / 2) / math.sqrt(2 * math.pi)

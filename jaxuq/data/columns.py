@@ -112,8 +112,8 @@ def targets_and_errors(
     assay: Assay,
     floor: Float[Array, " 2"],
     extras: tuple[Array, Array, Array],
-) -> tuple[Array, Array, Array]:
-    """Each column's threshold, target and standard error. `kurtosis` is the excess over 3."""
+) -> tuple[Array, Array, Array, Array]:
+    """Each column's threshold, target, standard error and floor. `kurtosis` is less 3."""
     # The variance of s² is 2σ⁴ / dof. A spread given for a single reading is taken as known.
     dof = jnp.where(n > 1, 2 / (2 / jnp.where(n > 1, n - 1, 1) + kurtosis / n), 1e6)
     typical, doubt = moderated_variance(mean, sd, dof, sd > 0)
@@ -134,17 +134,18 @@ def targets_and_errors(
     errors = [
         of_mean,
         of_variance[varied],
-        _share_error(target[:shares], count[:shares], jnp.minimum(moved, 1)),
+        share_error(target[:shares], count[:shares], jnp.minimum(moved, 1)),
         _correlation_error(target[shares:], count[shares:], floor[1]),
     ]
     return (
         jnp.concatenate([jnp.zeros(len(mean) + len(varied), mean.dtype), threshold]),
         jnp.concatenate([mean, jnp.where(n > 1, sd**2, 0)[varied], target]),
         jnp.concatenate(errors),
+        jnp.concatenate([floor[0] * jnp.abs(mean), floor[1] * sd[varied] ** 2, 0 * target]),
     )
 
 
-def _share_error(share: Array, count: Array, moved: Array) -> Array:
+def share_error(share: Any, count: Any, moved: Any) -> Array:
     """Agresti and Coull's error, which is not zero at 0 or 1; or that of a moved threshold."""
     share = (share * count + 2) / (count + 4)
     return jnp.maximum(jnp.sqrt(share * (1 - share) / (count + 1)), moved * norm.pdf(ndtri(share)))

@@ -35,6 +35,8 @@ class Groups(NamedTuple):
     replicate: np.ndarray
     subject: np.ndarray
     rows: tuple[Row, ...]
+    linked: bool
+    """Whether a column named the subjects. Otherwise each row of the table counts as one."""
 
 
 def combined(*codes: np.ndarray) -> np.ndarray:
@@ -86,7 +88,7 @@ def find_groups(table: Table, layout: Layout, decimal: str | None, limit: float 
     if layout.subject is not None:
         codes = _required_labels(table, layout.subject)[0]
         subject = combined(arm, replicate, codes[row], entries.slot)
-    groups = Groups(entries, group, replicate, subject, rows)
+    groups = Groups(entries, group, replicate, subject, rows, layout.subject is not None)
     _account_for_unused(table, layout, groups, name)
     if table.doses_so_far is not None and not layout.summarised:
         groups = _average_duplicates(table, groups, table.doses_so_far[row])
@@ -240,7 +242,7 @@ def _average_duplicates(table: Table, groups: Groups, doses_so_far: np.ndarray) 
     entries = entries._replace(value=(np.bincount(key, entries.value) / count)[key])
     kept = np.sort(first)
     codes = (part[kept] for part in (groups.group, groups.replicate, groups.subject))
-    return Groups(Entries(*(part[kept] for part in entries)), *codes, rows=groups.rows)
+    return Groups(Entries(*(part[kept] for part in entries)), *codes, *groups[-2:])  # pyright: ignore
 
 
 def _origins(table: Table, rows: np.ndarray) -> str:

@@ -31,8 +31,9 @@ def read_measurements(
     n: str | int | None = None,
     where: Mapping[str, Any] | None = None,
     ignore: Names | None = None,
-    noise: PerObservable = 0.0,
-    relative_noise: PerObservable = 0.0,
+    noise: PerObservable | None = None,
+    relative_noise: PerObservable | None = None,
+    same_subjects: bool | None = None,
     error_floor: float | tuple[float, float] = 0.0,
     variances: bool = True,
     quantiles: float | Sequence[float] | None = None,
@@ -59,6 +60,7 @@ def read_measurements(
         where: the value, or the values, that the rows to keep have in each of some columns.
         ignore: columns to pool across.
         noise, relative_noise: as in `Summary`; a dictionary gives each observable its own.
+        same_subjects: as in `Summary`, for a table with no `subject` column.
         error_floor, variances: as in `Summary`.
         quantiles: probabilities whose quantiles are fitted too.
         above: thresholds; the fraction of readings above each is fitted too.
@@ -97,6 +99,11 @@ def read_measurements(
         raise ValueError("`sd` and `n` go with a column of means. Pass `mean` too.")
     limit = None if lower_limit is None else as_level(lower_limit, "lower_limit")
     groups = find_groups(cells, layout, decimal, limit)
+    if groups.linked and same_subjects is not None and not layout.summarised:
+        raise ValueError(
+            f"The column {layout.subject!r} says who gave each reading, so leave out "
+            "`same_subjects`. If it does not, pass the column to `ignore`."
+        )
     names = [row.name for row in groups.rows]
     return summarise(
         groups,
@@ -105,14 +112,15 @@ def read_measurements(
         cells.notes,
         noise=_for_each(noise, "noise", names),
         relative_noise=_for_each(relative_noise, "relative_noise", names),
+        same_subjects=same_subjects,
         error_floor=error_floor,
         variances=variances,
     )
 
 
-def _for_each(setting: PerObservable, argument: str, names: list[str | None]) -> Any:
+def _for_each(setting: PerObservable | None, argument: str, names: list[str | None]) -> Any:
     if not isinstance(setting, Mapping):
-        return as_scalar(setting, argument)
+        return None if setting is None else as_scalar(setting, argument)
     if set(setting) != set(names):
         raise ValueError(
             f"`{argument}` is given for {list(setting)}, but the table's observables are "

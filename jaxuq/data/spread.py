@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxuq._arrays import library
+
 Values = Float[Array, " r"]
 
 # True log-variances scatter about the line by one of these, each as likely beforehand.
@@ -27,10 +29,7 @@ def moderated_variance(
 
     Readouts that are not `known` get the line's value, or zero if none is known.
     """
-    # Two terms of the series for the mean and variance of log(χ² / dof), which hold down to 1.
-    half = jnp.maximum(dof, 1) / 2
-    bias = jnp.log1p(1 / half) - 1 / half - 1 / (2 * half + 2) - 1 / (12 * (half + 1) ** 2)
-    sampling = 1 / half**2 + 1 / (half + 0.5)
+    bias, sampling = log_chi2_moments(jnp.maximum(dof, 1) / 2)
     logs = 2 * jnp.log(jnp.where(known, sd, 1)) - bias
     level = _log_level(mean, known)
 
@@ -55,6 +54,14 @@ def moderated_variance(
     centre = (chance * centres).sum(0)
     doubt = (chance * (doubts + (centres - centre) ** 2)).sum(0)
     return jnp.where(known.any(), jnp.exp(centre), 0), jnp.minimum(doubt, _MOST_DOUBT)
+
+
+def log_chi2_moments(half: Values) -> tuple[Values, Values]:
+    """The mean and variance of log(χ²ₖ / k) for k = 2 `half`, by series that hold down to k = 1."""
+    mean = (
+        library(half).log1p(1 / half) - 1 / half - 1 / (2 * half + 2) - 1 / (12 * (half + 1) ** 2)
+    )
+    return mean, 1 / half**2 + 1 / (half + 0.5)
 
 
 def _log_level(mean: Values, known: Bool[Array, " r"]) -> Values:

@@ -1,5 +1,6 @@
 """From grouped readings, or groups' means, to a summary."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from jaxuq.data.assay import stand_in
 from jaxuq.data.columns import Column, Extras
 from jaxuq.data.groups import Groups, combined, first_of_each
-from jaxuq.data.summary import Details, Influence, Summary
+from jaxuq.data.summary import Details, Influence, Readings, Summary
 
 # The weight of all groups' kurtosis in each one's, in readings.
 _KURTOSIS_PRIOR = 50
@@ -123,7 +124,21 @@ def summarise(
             for index, extra in enumerate(extras, start)
         ),
     ]
-    return summary._replace(influence=_influence(*map(np.concatenate, zip(*pulls, strict=True))))
+    influence = _influence(*map(np.concatenate, zip(*pulls, strict=True)))
+    # Replicates are moved onto one mean, since the variances are those within them.
+    beyond = (value < lower[group]) | (value >= upper[group])
+    value = np.where(beyond, value, mean[group] + deviation)
+    readings = jax.device_put(Readings(value, *np.array([group, groups.subject], np.int32)))
+    summary = summary._replace(influence=influence, readings=readings, linked=groups.linked)
+    return summary._replace(same_subjects=_same_subjects(groups)) if groups.linked else summary
+
+
+def _same_subjects(groups: Groups) -> bool | None:
+    """Whether every subject gave all the readouts of its arm, or just one. None if it is mixed."""
+    arms = Counter(row.arm for row in groups.rows)
+    of_arm = np.array([arms[row.arm] for row in groups.rows])[groups.group]
+    given = np.bincount(groups.subject)[groups.subject]
+    return False if given.max() == 1 else True if np.all(given == of_arm) else None
 
 
 def _cells_of(value: np.ndarray, group: np.ndarray, cell: np.ndarray) -> _Cells:
@@ -232,8 +247,9 @@ def _with_replicate_errors(
     pooled = _ratio(np.bincount(family, squares) * (1 + _ratio(2, total)), total)[family]
     scatter = (squares + _SCATTER_PRIOR * pooled) / (dof + _SCATTER_PRIOR)
     share = _ratio(np.bincount(column, n**2, size), np.bincount(column, n, size) ** 2)
-    sigma = np.maximum(summary.sigma, scale * np.sqrt(scatter * share))
-    return summary._replace(sigma=jax.device_put(sigma.astype(summary.sigma.dtype)))
+    least = np.maximum(summary.least_sigma, scale * np.sqrt(scatter * share))
+    sigma, least = jax.device_put([np.maximum(summary.sigma, least), least])
+    return summary._replace(sigma=sigma, least_sigma=least)
 
 
 def _influence(column: np.ndarray, subject: np.ndarray, pull: np.ndarray) -> Influence | None:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxuq._checks import as_count, as_key, as_rows, as_vector, is_traced, require
+from jaxuq._checks import as_count, as_floats, as_key, as_rows, as_vector, is_traced, require
 from jaxuq._compiled import jit
 from jaxuq._jax import divide, safe_sqrt
 from jaxuq.data.assay import Assay, chance_at_most
@@ -21,6 +21,7 @@ from jaxuq.data.columns import (
     per_group,
     published_extras,
     select,
+    share_error,
     targets_and_errors,
 )
 from jaxuq.data.matching import Row, match
@@ -35,6 +36,14 @@ class Influence(eqx.Module):
     subject: Int[Array, " entries"]
     value: Float[Array, " entries"]
     subjects: int = eqx.field(static=True)
+
+
+class Readings(NamedTuple):
+    """Single readings, each with the index of its readout and of its subject."""
+
+    value: Float[Array, " readings"]
+    readout: Int[Array, " readings"]
+    subject: Int[Array, " readings"]
 
 
 class Details(NamedTuple):
@@ -52,11 +61,15 @@ class Summary(eqx.Module):
     """The `mean`, standard deviation `sd` and number `n` of the readings of each readout.
 
     `fit_moments` matches each mean and each variance, within standard errors that follow from `n`.
-    `sd` may be NaN where `n` is 1. `read_measurements` makes a summary from a table.
+    `sd` may be NaN where `n` is 1. `read_measurements` makes a summary from a table. With a
+    leading axis on `mean`, this is a batch of summaries, which `vmap` maps over and `[]` indexes.
 
     Args:
         noise: the assay's standard deviation, which `sd` includes and the population does not.
-        relative_noise: the same, as a share of the true value. The two add in quadrature.
+        relative_noise: the same, as a share of the true value. The two add in quadrature. If
+            neither is given, `fit_population` estimates both and `fit_moments` takes them as zero.
+        same_subjects: whether the same individuals gave every readout of an arm. With None, for
+            not known, intervals are wide enough for either.
         error_floor: the least relative error of a mean, for when `n` is huge. A variance gets
             twice that, or give a pair.
         variances: whether to fit the variances. Means alone leave the spread open.
@@ -71,9 +84,16 @@ class Summary(eqx.Module):
     assay: Assay
     target: Float[Array, " m"]
     sigma: Float[Array, " m"]
+    least_sigma: Float[Array, " m"] | None
+    """The part of `sigma` that more readings would not shrink: a floor, or replicates' scatter."""
     threshold: Float[Array, " m"]
     position: Int[Array, " r"] | None
     influence: Influence | None
+    readings: Readings | None
+    same_subjects: bool | None = eqx.field(static=True)
+    linked: bool = eqx.field(static=True)
+    """Whether the `readings` say for certain which subject gave each."""
+    noise_stated: bool = eqx.field(static=True)
     columns: tuple[Column, ...] = eqx.field(static=True)
     rows: tuple[Row, ...] | None = eqx.field(static=True)
     notes: tuple[str, ...] = eqx.field(static=True)
@@ -84,9 +104,10 @@ class Summary(eqx.Module):
         mean: Any,
         sd: Any,
         n: Any,
-        noise: Any = 0.0,
+        noise: Any = None,
         *,
-        relative_noise: Any = 0.0,
+        relative_noise: Any = None,
+        same_subjects: bool | None = None,
         error_floor: Any = 0.0,
         variances: bool = True,
         quantiles: Mapping[float, Any] | None = None,
@@ -94,7 +115,23 @@ class Summary(eqx.Module):
         correlations: Mapping[tuple[int, int], Any] | None = None,
         _details: Details | None = None,
     ) -> None:
+        if same_subjects is not None and not isinstance(same_subjects, bool | np.bool_):
+            raise TypeError(f"`same_subjects` must be True, False or None, not {same_subjects!r}.")
+        if (mean := as_floats(mean, "mean")).ndim == 2:
+            each = {
+                "mean": mean,
+                "sd": sd,
+                "n": n,
+                "noise": noise,
+                "relative_noise": relative_noise,
+            }
+            each |= {"quantiles": quantiles, "fractions": fractions, "correlations": correlations}
+            common = {"same_subjects": same_subjects, "error_floor": error_floor}
+            vars(self).update(vars(_batch(each, variances=variances, **common)))
+            return
         details = _details or Details()
+        self.same_subjects = None if same_subjects is None else bool(same_subjects)
+        self.noise_stated = noise is not None or relative_noise is not None
         self.mean = as_vector(mean, "mean")
         size = self.mean.size
         with nullcontext() if is_traced(n) else jax.ensure_compile_time_eval():
@@ -119,7 +156,7 @@ class Summary(eqx.Module):
             *(Column("variance", group, group) for group in varied if variances),
             *extras.columns,
         )
-        self.threshold, self.target, sigma = targets_and_errors(
+        self.threshold, self.target, sigma, self.least_sigma = targets_and_errors(
             self.columns,
             self.mean,
             self.sd,
@@ -136,7 +173,7 @@ class Summary(eqx.Module):
             sigma,
         )
         self.rows, self.notes = details.rows, details.notes
-        self.position, self.influence = None, None
+        self.position, self.influence, self.readings, self.linked = None, None, None, False
         self.outputs = size if self.rows is None else None
 
     @property
@@ -183,6 +220,56 @@ class Summary(eqx.Module):
         """This summary, to be matched to a model's outputs in the order of `names`."""
         return self._replace(position=None, outputs=self.mean.shape[-1])
 
+    def with_noise(self, noise: Any, relative_noise: Any) -> "Summary":
+        """This summary with another noise for each readout, and its error bars as they are."""
+        assay = Assay(noise, relative_noise, self.assay.lower, self.assay.upper)
+        return self._replace(assay=assay)
+
+    def with_fractions(self, readouts: np.ndarray, thresholds: np.ndarray) -> "Summary":
+        """Also fit the fraction of each of these readouts' readings above its threshold."""
+        assert self.readings is not None
+        value, of_reading, _ = map(np.asarray, self.readings)
+        pairs = list(zip(readouts.tolist(), thresholds.tolist(), strict=True))
+        shares = np.array([np.mean(value[of_reading == group] > at) for group, at in pairs])
+        count, spread = np.asarray(self.n)[readouts], np.asarray(self.sd)[readouts]
+        errors = share_error(shares, count, np.asarray(self.least_sigma)[readouts] / spread)
+        # Correlations come last among the columns.
+        place = sum(column.kind != "correlation" for column in self.columns)
+        added = tuple(Column("fraction", group, group, at) for group, at in pairs)
+        arrays = {
+            "threshold": thresholds,
+            "target": shares,
+            "sigma": errors,
+            "least_sigma": 0 * shares,
+        }
+        return self._replace(
+            columns=(*self.columns[:place], *added, *self.columns[place:]),
+            influence=None,
+            **{k: jnp.asarray(np.insert(getattr(self, k), place, v)) for k, v in arrays.items()},
+        )
+
+    def astype(self, dtype: Any) -> "Summary":
+        """With its floats in another precision."""
+        return jax.tree.map(lambda a: a.astype(dtype) if eqx.is_inexact_array(a) else a, self)
+
+    def without_readings(self) -> "Summary":
+        """Without the arrays that grow with the table, so that compiled programs are shared."""
+        return self._replace(readings=None, influence=None, notes=())
+
+    def __len__(self) -> int:
+        if self.mean.ndim < 2:
+            raise TypeError("Only a batch of summaries has a length, or can be indexed.")
+        return len(self.mean)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> "Summary":
+        """One summary of a batch, or a smaller batch."""
+        np.empty(len(self))[0 if is_traced(index) else index]  # JAX would clamp an index.
+        index = np.asarray(index) if isinstance(index, list) else index
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
     def features(self, u: Any) -> Float[Array, "n m"]:
         """For each row of the model's outputs, the columns whose averages should be `target`."""
         self._require_aligned()
@@ -225,8 +312,29 @@ class Summary(eqx.Module):
         return "\n".join([*lines, *self.notes])
 
 
+def _batch(arguments: dict[str, Any], **common: Any) -> Summary:
+    """Arguments with a row for each summary are mapped over, and the others are shared."""
+    size, mapped = len(arguments["mean"]), {}
+    for name, given in arguments.items():
+        parts = given if isinstance(given, Mapping) else {} if given is None else {None: given}
+        for label, part in parts.items():
+            part = as_floats(part, name, finite=False)
+            if part.ndim == 2 - (name == "correlations"):
+                if len(part) != size:
+                    raise ValueError(f"`{name}` has {len(part)} rows, but `mean` has {size}.")
+                mapped[name, label] = part
+
+    def one(parts: list[Array]) -> Summary:
+        own = {k: dict(v) if isinstance(v, Mapping) else v for k, v in arguments.items()}
+        for (name, label), part in zip(mapped, parts, strict=True):
+            (own if label is None else own[name])[name if label is None else label] = part
+        return Summary(**own, **common)
+
+    return jax.vmap(one)(list(mapped.values()))
+
+
 def _not_negative(value: Any, name: str, size: int) -> Float[Array, " r"]:
-    vector = per_group(value, name, size)
+    vector = per_group(0.0 if value is None else value, name, size)
     return require(vector >= 0, f"`{name}` must not be negative.", vector)
 
 

@@ -20,6 +20,7 @@ from jaxuq.models.base import ModelLike, as_model
 from jaxuq.models.labelled import Selected
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.losses import Loss
+from jaxuq.population.learnt import Learnt
 from jaxuq.priors.base import Prior
 from jaxuq.results.distribution import Distribution
 
@@ -78,6 +79,8 @@ def load(
         (("constraint",), Constraint, constraint),
     ):
         if part is not None:
+            if isinstance(_entry_at(result, place), Learnt):
+                place = (*place, "prior")
             _check_part(result, place, kind, part, check)
             result = _replaced(result, place, part)
     place = (*within, "model")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float
 from scipy.special import chdtri
@@ -17,7 +18,7 @@ from scipy.special import chdtri
 from jaxuq import _weighted
 from jaxuq._checks import as_scalar, require
 from jaxuq.moments.misfit import misfit_of
-from jaxuq.moments.problem import Problem, Scalar
+from jaxuq.moments.problem import Problem, Scalar, Terms
 from jaxuq.moments.solve import Solution, Solver
 from jaxuq.moments.status import Status
 
@@ -34,21 +35,25 @@ class Discrepancy(eqx.Module):
     """The largest λ at which χ² is at most the number m of averages.
 
     When the least χ² of any density is near m or above it, the aim is a little above that least.
+    With `learnt`, the density that is reweighted is a learnt reference, and not the prior.
     """
+
+    learnt: bool = eqx.field(static=True, default=False)
 
     def exhausted(self, problem: Problem, chi2: Scalar, room: Scalar) -> Bool[Array, ""]:
         """Whether a lower λ is pointless, given that it can take at most `room` off χ²."""
-        return room <= 1e-3 * jnp.maximum(chi2, problem.terms.m)
+        return room <= 1e-3 * jnp.maximum(chi2, problem.terms.target.dof)
 
     def excess(self, problem: Problem, weights: Weights, best: Weights) -> Scalar:
         """Rises with λ, and is zero at the λ wanted. `best` are the weights of least misfit."""
-        m, least = problem.terms.m, problem.chi2(best)
+        m, least = problem.terms.target.dof, problem.chi2(best)
         aim = jnp.maximum(m, least + _margin(m) * jnp.maximum(1, least / m))
         return jnp.log(problem.chi2(weights) / aim + 1e-30)
 
     def reached(self, problem: Problem, weights: Weights) -> Bool[Array, ""]:
         """Whether the λ wanted is certainly no lower than that of these weights."""
-        return problem.chi2(weights) <= problem.terms.m - _margin(problem.terms.m)
+        m = problem.terms.target.dof
+        return problem.chi2(weights) <= m - _margin(m)
 
 
 class TargetESS(eqx.Module):
@@ -84,9 +89,12 @@ class Choice(NamedTuple):
     """The density's relative rounding error, at the lowest λ on which the choice rests."""
 
 
-def most_chi2(m: int) -> float:
+def most_chi2(terms: Terms) -> Any:
     """The 99.9% point of χ², past which a fit lies outside its error bars."""
-    return float(chdtri(m, 1e-3))
+    dof = terms.target.dof
+    if isinstance(dof, int):
+        return float(chdtri(dof, 1e-3))
+    return jnp.asarray(chdtri(np.arange(1, terms.m + 1), 1e-3), dof.dtype)[dof.astype(int) - 1]
 
 
 def lam_near_prior(problem: Problem) -> Scalar:
@@ -96,7 +104,7 @@ def lam_near_prior(problem: Problem) -> Scalar:
     return 3 * unit * (jnp.linalg.norm(problem.offset[:m]) + unit)
 
 
-def _margin(m: int) -> float:
+def _margin(m: Any) -> Any:
     """Half a standard deviation of χ²."""
     return (m / 2) ** 0.5
 
@@ -215,8 +223,8 @@ def _find_root(
 
 def _least_chi2_unknown(problem: Problem, bottom: _Descent, best: Weights) -> Bool[Array, ""]:
     """Whether a high χ² at the end of the descent may be due to rounding, and not to the data."""
-    m, chi2 = problem.terms.m, bottom.chi2
+    m, chi2 = problem.terms.target.dof, bottom.chi2
     still_falling = bottom.cut_short & (chi2 > m) & (bottom.fall > 2 * _margin(m) * chi2 / m)
     # A stalled solver looks like one at the least χ², so calling data inconsistent takes a proof.
     unproven = misfit_of(problem).chi2_floor(best) < jnp.minimum(m, chi2 / 4)
-    return still_falling | ((chi2 > most_chi2(m)) & unproven)
+    return still_falling | ((chi2 > most_chi2(problem.terms)) & unproven)

@@ -8,12 +8,17 @@ from jaxuq.moments.choose import Discrepancy, LamRule, most_chi2
 from jaxuq.moments.kernel import Outcome
 from jaxuq.moments.problem import Terms
 from jaxuq.moments.status import Status
+from jaxuq.reference.family import LOOSE_SPREAD
+from jaxuq.reference.weighting import Reference
 from jaxuq.results.distribution import Distribution
 from jaxuq.results.report import Report, TextTable, describe_inputs, effective_nodes, few_nodes
 
 _MOST_NAMED = 5
 _MOST_ROWS = 40
-_REFINE = "Use more nodes, or pass `throw=False` and give the fit to `refine`."
+_REFINE = (
+    "Use more nodes, or pass `throw=False` and give the fit to `refine`. For a Summary, "
+    "`fit_population` draws the nodes that it needs."
+)
 
 
 def failure(terms: Terms, outcome: Outcome) -> str:
@@ -36,7 +41,8 @@ def failure(terms: Terms, outcome: Outcome) -> str:
             f"No density on these nodes fits within the error bars: the least χ² is "
             f"{float(outcome.least_chi2):.4g} for {terms.m} averages, with "
             f"{_worst(labels, residuals, ' standard errors')}. Check the model, the prior's range "
-            f"and the error bars. A narrow population may just lack nodes. {_REFINE}"
+            f"and the error bars, which `error_floor` widens. A narrow population may just lack "
+            f"nodes. {_REFINE}"
         )
     if status == Status.COLLAPSED:
         ess = effective_nodes(outcome.weights)
@@ -62,28 +68,57 @@ def _worst(labels: tuple[str, ...], misses: np.ndarray, unit: str) -> str:
 
 
 def doubts(
-    ensemble: Ensemble, terms: Terms, rule: LamRule | None, outcome: Outcome
+    ensemble: Ensemble,
+    terms: Terms,
+    rule: LamRule | None,
+    outcome: Outcome,
+    reference: Reference | None,
 ) -> tuple[str, ...]:
     of_inputs = describe_inputs(ensemble, outcome.weights)[1]
-    return (*_doubts_of_solve(ensemble, terms, rule, outcome), *of_inputs)
+    return (*_doubts_of_solve(ensemble, terms, rule, outcome, reference), *of_inputs)
+
+
+def _doubts_of_reference(ensemble: Ensemble, reference: Reference, outcome: Outcome) -> list[str]:
+    free = np.array(ensemble.names)[list(reference.family.coordinates.free)]
+    found = []
+    if not reference.fits and outcome.status == Status.CONVERGED:
+        found.append(
+            "No normal law on these nodes fits the data, so the nearest was reweighted. "
+            "`fit_population` draws its own nodes, and can find subpopulations."
+        )
+    if (loose := free[reference.spread_errors() > LOOSE_SPREAD]).size:
+        found.append(f"The data do not fix the spread of: {', '.join(loose)}. It may be zero.")
+    return found
 
 
 def _doubts_of_solve(
-    ensemble: Ensemble, terms: Terms, rule: LamRule | None, outcome: Outcome
+    ensemble: Ensemble,
+    terms: Terms,
+    rule: LamRule | None,
+    outcome: Outcome,
+    reference: Reference | None,
 ) -> list[str]:
     found = [] if outcome.status == Status.CONVERGED else [failure(terms, outcome)]
     by_errors = isinstance(rule, Discrepancy)
-    if rule is not None and np.isinf(outcome.lam) and terms.constraint is None:
+    if reference is not None:
+        found += _doubts_of_reference(ensemble, reference, outcome)
+    elif rule is not None and np.isinf(outcome.lam) and terms.constraint is None:
         reason = "fits within the error bars" if by_errors else "has too few effective nodes"
         found.append(f"The prior already {reason}, so it is the answer, with λ = ∞.")
     judged = terms.target.sigma is not None and not by_errors and not found
-    if judged and outcome.chi2 > most_chi2(terms.m):
+    if judged and outcome.chi2 > most_chi2(terms):
         worst = _worst(terms.target.labels, np.asarray(outcome.residuals), " standard errors")
         found.append(f"At this λ the fit lies outside the error bars, with {worst}.")
     return found + few_nodes(ensemble, outcome.weights)
 
 
-def describe(fit: Distribution, terms: Terms, rule: LamRule | None, outcome: Outcome) -> Report:
+def describe(
+    fit: Distribution,
+    terms: Terms,
+    rule: LamRule | None,
+    outcome: Outcome,
+    reference: Reference | None,
+) -> Report:
     target, residuals = terms.target, np.asarray(outcome.residuals)
     measured, errors = np.asarray(target.y), np.asarray(target.standard_errors)
     shown = np.sort(np.argsort(-np.abs(residuals), kind="stable")[:_MOST_ROWS])
@@ -97,6 +132,7 @@ def describe(fit: Distribution, terms: Terms, rule: LamRule | None, outcome: Out
     if target.sigma is not None:
         misfit = f"χ² = {float(outcome.chi2):.4g}"
     chosen = " (chosen from the data)" * (rule is not None)
+    chosen = chosen if reference is None else " about a learnt reference"
     headline = (
         f"Moment fit to {terms.m} averages: {Status(int(outcome.status)).name.lower()}, "
         f"λ = {float(outcome.lam):.3g}{chosen}, {misfit}, "
@@ -106,4 +142,6 @@ def describe(fit: Distribution, terms: Terms, rule: LamRule | None, outcome: Out
     if isinstance(target.statistics, Summary):
         notes += target.statistics.notes
     tables = (inputs, TextTable((first, "measured", "fitted", last), rows))
-    return Report(headline, tables, _doubts_of_solve(fit.ensemble, terms, rule, outcome) + notes)
+    return Report(
+        headline, tables, _doubts_of_solve(fit.ensemble, terms, rule, outcome, reference) + notes
+    )

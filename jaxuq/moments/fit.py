@@ -1,6 +1,8 @@
 """Fit a density to measured averages."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,14 +12,16 @@ import optax
 from jaxtyping import Array, Float
 
 from jaxuq._checks import as_scalar, as_vector, is_traced, require
+from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.moments.arguments import as_settings, as_terms
 from jaxuq.moments.choose import Discrepancy, LamRule
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.diagnosis import failure
-from jaxuq.moments.kernel import fit_kernel
+from jaxuq.moments.kernel import Outcome, Score, fit_kernel
+from jaxuq.moments.learnt import has_spreads, labels_of, learn
 from jaxuq.moments.losses import Loss
-from jaxuq.moments.nodes import as_nodes, without_padding
+from jaxuq.moments.nodes import Nodes, as_nodes, without_padding
 from jaxuq.moments.optimisers import Settings
 from jaxuq.moments.path import cross_validate
 from jaxuq.moments.precision import accurately
@@ -25,6 +29,9 @@ from jaxuq.moments.problem import Scalar, Terms
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.status import Status
 from jaxuq.moments.target import Covariance
+from jaxuq.reference.weighting import Shift
+
+T = TypeVar("T")
 
 
 class FitError(RuntimeError):
@@ -45,6 +52,7 @@ def fit_moments(
     *,
     sigma: Any = None,
     lam: Any = None,
+    reference: Literal["learnt", "prior"] | None = None,
     solver: optax.GradientTransformation | None = None,
     throw: bool = True,
     A: Any = None,
@@ -54,19 +62,23 @@ def fit_moments(
     start: MomentFit | None = None,
     max_steps: int | None = None,
 ) -> MomentFit:
-    """Find the density ρ, relative to the prior, that is flattest for its misfit.
+    """Find the density ρ, relative to a reference measure, that is flattest for its misfit.
 
-    It minimises ½ E[ρ²] + loss((A E[ρ u] - y) / sigma) / lam, with expectations under the prior
+    It minimises ½ E[ρ²] + loss((A E[ρ u] - y) / sigma) / lam, with expectations under the reference
     (Villalón, Yang and Sing Long 2024). It works under `jit`, `vmap`, `grad` and `jacfwd`. An eager
     call on float32 nodes works in float64 where it needs to, and returns float32.
 
     Args:
         ensemble: nodes of the prior, with the model's outputs u.
-        y: the measured mean of each readout, a `Summary` or a `Covariance`.
+        y: the measured mean of each readout, a `Summary` or a `Covariance`. A batch of summaries
+            gives a batch of fits.
         sigma: error bars on `y`: a scalar, a vector of standard errors or a covariance matrix.
         lam: how much misfit to trade for flatness; 0 matches `y` exactly. The default needs error
             bars, and is the largest value that fits within them. `TargetESS(n)` and `"cv"` choose
             it by effective sample size and by cross-validation.
+        reference: "learnt" fits a normal law, in the prior's scale, and reweights that only if it
+            fails the test of fit. It is the default for a `Summary` with SDs and no `lam`. In every
+            other case the reference is the "prior", and the answer is wider than the population.
         solver: `newton()`, the default, `nesterov()`, `sgd()` or any Optax optimiser.
         throw: whether a failure raises an error. Otherwise read the result's `status`.
         A: a matrix that maps the outputs to what was measured.
@@ -76,8 +88,17 @@ def fit_moments(
         start: an earlier fit of the same averages, on any nodes, to start from.
         max_steps: the optimiser's limit for each λ: 1,000 for Newton, and 20,000 for the others.
     """
+    if isinstance(y, Summary) and y.mean.ndim > 1:
+        shared = {"sigma": sigma, "lam": lam, "reference": reference, "solver": solver, "A": A}
+        shared |= {"loss": loss, "constraint": constraint, "regulariser": regulariser}
+        each = partial(
+            fit_moments, ensemble, throw=throw, start=start, max_steps=max_steps, **shared
+        )
+        return jax.vmap(each)(y)
     terms = as_terms(ensemble, y, sigma, A, loss, constraint, regulariser)
     settings = as_settings(solver, max_steps)
+    if _learns(reference, terms, lam):
+        lam = Discrepancy(learnt=True)
     if isinstance(lam, str):
         if lam != "cv":
             raise ValueError(f'`lam` must be a number, a TargetESS or "cv", but is {lam!r}.')
@@ -108,6 +129,8 @@ def solve_terms(
         and _columns(start.ensemble, start.terms) == _columns(ensemble, terms)
     ):
         raise ValueError("`start` must be an earlier fit of the same averages and constraint.")
+    if isinstance(lam, Discrepancy) and lam.learnt:
+        return Fitter(ensemble, settings).about_learnt(terms)
     return Fitter(ensemble, settings)(terms, lam, start)
 
 
@@ -121,18 +144,43 @@ class Fitter:
     def __call__(
         self, terms: Terms, lam: Scalar | LamRule, start: MomentFit | None = None
     ) -> MomentFit:
-        rule = lam if isinstance(lam, LamRule) else None
+        result = partial(self._result, terms, lam if isinstance(lam, LamRule) else None)
+        return self._solve(self.nodes, terms, lam, start and start.outcome.score, result)
 
-        def attempt(*arguments: Any, widen: bool) -> tuple[MomentFit, Array]:
+    def about_learnt(self, terms: Terms, shift: Shift | None = None, lam: Any = None) -> MomentFit:
+        """Learn the reference. Reweight it at `lam`, or by default only if it does not fit."""
+        labels = labels_of(self.ensemble, terms)
+        reference, as_learnt = learn(self.nodes, terms.without_readings(), labels, shift)
+        stands = (reference.fits if lam is None else lam == np.inf) & (terms.constraint is None)
+
+        def reweighted() -> Outcome:
+            nodes = self.nodes._replace(weights=as_learnt.weights)
+            setting = Discrepancy() if lam is None else lam
+            return self._solve(nodes, terms, setting, None, lambda outcome: outcome)
+
+        if is_traced(stands):
+            outcome = jax.lax.cond(stands, lambda: as_learnt, reweighted)
+        else:
+            outcome = as_learnt if stands else reweighted()
+        return self._result(terms, Discrepancy(learnt=True), outcome, reference)
+
+    def _solve(
+        self, nodes: Nodes, terms: Terms, lam: Any, start: Score | None, finish: Callable[..., T]
+    ) -> T:
+        def attempt(*arguments: Any, widen: bool) -> tuple[T, Array]:
             # The result is put together while the kernel runs, before anything waits for it.
             outcome, accurate = fit_kernel(*arguments, settings=self.settings, widen=widen)
-            weights = without_padding(outcome.weights, len(self.ensemble.u))
-            outcome = outcome._replace(weights=weights)
-            return MomentFit(self.ensemble, terms, rule, outcome, self.settings), accurate
+            return finish(outcome), accurate
 
-        score = None if start is None else start.outcome.score
-        fit, self.widen = accurately(attempt, self.nodes, terms, lam, score, widen=self.widen)
-        return fit
+        arguments = nodes, terms.without_readings(), lam, start
+        result, self.widen = accurately(attempt, *arguments, widen=self.widen)
+        return result
+
+    def _result(
+        self, terms: Terms, rule: LamRule | None, outcome: Outcome, reference: Any = None
+    ) -> MomentFit:
+        outcome = outcome._replace(weights=without_padding(outcome.weights, len(self.ensemble.u)))
+        return MomentFit(self.ensemble, terms, rule, outcome, self.settings, reference)
 
 
 def settings_for_refits(fit: MomentFit) -> Settings:
@@ -149,7 +197,7 @@ def checked(fit: MomentFit, unless: Any = False) -> MomentFit:
         status = eqx.branched_error_if(fit.status, failed, fit.status, messages)
         # Every output waits for the check, and sharded weights stay where they are.
         outcome = jax.tree.map(lambda leaf: jnp.where(status < 0, 0, leaf), fit.outcome)
-        return MomentFit(fit.ensemble, fit.terms, fit.rule, outcome, fit.settings)
+        return MomentFit(fit.ensemble, fit.terms, fit.rule, outcome, fit.settings, fit.reference)
     status = fit.status
     if status == Status.CONVERGED or unless:
         return fit
@@ -168,6 +216,15 @@ _ADVICE = (
 
 def _columns(ensemble: Ensemble, terms: Terms) -> tuple[int, int]:
     return terms.m, 0 if terms.constraint is None else ensemble.u.shape[1]
+
+
+def _learns(reference: Any, terms: Terms, lam: Any) -> bool:
+    if reference not in (None, "learnt", "prior"):
+        raise ValueError(f'`reference` must be "learnt", "prior" or None, but is {reference!r}.')
+    possible = lam is None and has_spreads(terms)
+    if reference == "learnt" and not possible:
+        raise ValueError('`reference="learnt"` needs a Summary with SDs as `y`, and no `lam`.')
+    return possible and reference != "prior"
 
 
 def _as_lam(lam: Any, terms: Terms) -> Scalar | LamRule:

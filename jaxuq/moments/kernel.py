@@ -101,7 +101,7 @@ def _judge_discrepancy(terms: Terms, outcome: Outcome) -> Int[Array, ""]:
     """A λ from the error bars promises a fit within them, that rests on enough nodes."""
     collapsed = (_weighted.ess(outcome.weights) < FEWEST_NODES) & jnp.isfinite(outcome.lam)
     return jnp.select(
-        [outcome.status != Status.CONVERGED, outcome.least_chi2 > most_chi2(terms.m), collapsed],
+        [outcome.status != Status.CONVERGED, outcome.least_chi2 > most_chi2(terms), collapsed],
         [outcome.status, Status.INCONSISTENT.value, Status.COLLAPSED.value],
     ).astype(jnp.int32)
 

@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxuq import _weighted
 from jaxuq._jax import heaviest, matmul
+from jaxuq.data.summary import Summary
 from jaxuq.moments import sums
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.losses import Loss
@@ -32,6 +33,14 @@ class Terms(eqx.Module):
     @property
     def m(self) -> int:
         return self.target.y.shape[-1]
+
+    def without_readings(self) -> "Terms":
+        """Without what grows with a table's length, so that compiled programs are shared."""
+        target = self.target
+        if not isinstance(target.statistics, Summary) or target.statistics.rows is None:
+            return self
+        target = Target(target.y, target.sigma, target.A, target.statistics.without_readings())
+        return Terms(target, self.loss, self.constraint, self.regulariser)
 
     def columns(self, x: Float[Array, "n d"], u: Float[Array, "n q"]) -> Float[Array, "n k"]:
         measured = self.target.columns(x, u).astype(u.dtype)

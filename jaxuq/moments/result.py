@@ -3,31 +3,39 @@
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq._checks import is_traced
+from jaxuq._compiled import jit
 from jaxuq._jax import matmul
 from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.models.base import ModelLike
 from jaxuq.models.readouts import Readout
-from jaxuq.moments.choose import LamRule
+from jaxuq.moments.choose import Discrepancy, LamRule
 from jaxuq.moments.diagnosis import describe, doubts
-from jaxuq.moments.kernel import Outcome
+from jaxuq.moments.kernel import Outcome, fit_kernel
+from jaxuq.moments.learnt import labels_of, least_cost
+from jaxuq.moments.nodes import as_nodes
 from jaxuq.moments.optimisers import Settings
+from jaxuq.moments.precision import accurately
 from jaxuq.moments.problem import Scalar, Terms
 from jaxuq.moments.regularisers import Entropy
 from jaxuq.moments.status import Status
 from jaxuq.priors.base import Rows
+from jaxuq.reference.weighting import Reference
 from jaxuq.results.distribution import Distribution
 from jaxuq.results.report import Report
 
+_log_ratio = jit(Reference.log_ratio)
+
 
 class DualVariables(NamedTuple):
-    """The density relative to the prior is (eta + xi · v + omega · u)₊, or exp of that sum.
+    """The density relative to the reference is (eta + xi · v + omega · u)₊, or exp of that sum.
 
     v is a node's measured columns, and u its outputs. `omega` is zero without a constraint.
     """
@@ -45,6 +53,8 @@ class MomentFit(Distribution):
     rule: LamRule | None
     outcome: Outcome
     settings: Settings = eqx.field(static=True)
+    reference: Reference | None
+    """The measure that was reweighted, if it was learnt from the data and is not the prior."""
 
     def __init__(
         self,
@@ -53,9 +63,10 @@ class MomentFit(Distribution):
         rule: LamRule | None,
         outcome: Outcome,
         settings: Settings,
+        reference: Reference | None = None,
     ) -> None:
         self.ensemble, self.terms, self.rule = ensemble, terms, rule
-        self.outcome, self.settings = outcome, settings
+        self.outcome, self.settings, self.reference = outcome, settings, reference
 
     @property
     def weights(self) -> Float[Array, " n"]:
@@ -84,13 +95,33 @@ class MomentFit(Distribution):
 
     @property
     def lam(self) -> Scalar:
-        """The λ given or chosen. It is infinite when the prior already fits."""
+        """The λ given or chosen. It is infinite when the reference already fits."""
         return self.outcome.lam
 
     @property
     def objective(self) -> Scalar:
-        """The regulariser plus the loss over λ."""
+        """The regulariser plus the loss over λ. To train a model, use `training_loss`."""
         return self.outcome.objective
+
+    @property
+    def training_loss(self) -> Scalar:
+        """What to minimise over a model's own parameters, however λ was set.
+
+        With a learnt reference it is half the least penalised χ² of any normal population.
+        Otherwise it is `objective` at a λ that does not move with the model: the one given, or 1
+        where the error bars would choose it. For `TargetESS` it is the loss alone.
+        """
+        if self.weights.ndim > 1:
+            return jax.vmap(lambda fit: fit.training_loss)(self)
+        if not isinstance(self.rule, Discrepancy):
+            return self.objective if self.rule is None else self.chi2 / 2
+        nodes, terms = as_nodes(self.ensemble), self.terms.without_readings()
+        if self.rule.learnt:
+            return least_cost(nodes, terms, labels_of(self.ensemble, terms)) / 2
+        lam = jnp.ones((), nodes.u.dtype)
+        return accurately(fit_kernel, nodes, terms, lam, None, self.settings, widen=False)[
+            0
+        ].objective
 
     @property
     def duality_gap(self) -> Scalar:
@@ -121,7 +152,7 @@ class MomentFit(Distribution):
     @property
     def doubts(self) -> tuple[str, ...]:
         """Each reason to distrust this fit, as a sentence. Eager only."""
-        return doubts(self.ensemble, self.terms, self.rule, self.outcome)
+        return doubts(self.ensemble, self.terms, self.rule, self.outcome, self.reference)
 
     @property
     def measured_readouts(self) -> dict[int, Readout]:
@@ -154,7 +185,13 @@ class MomentFit(Distribution):
 
     def ratio(self, x: Rows) -> Float[Array, " n"]:
         scores, ok = self._scores(x)
-        return jnp.where(ok, self.terms.regulariser.density(scores), 0) / (1 - self.dropped_mass)
+        density = self.terms.regulariser.density(scores) * jnp.exp(self._log_reference(x))
+        return jnp.where(ok, density, 0)
+
+    def _log_reference(self, x: Rows) -> Float[Array, " #n"]:
+        """The log-density, relative to the prior, of the measure that the score reweights."""
+        learnt = 0 if self.reference is None else _log_ratio(self.reference, x)
+        return learnt - jnp.log1p(-self.dropped_mass)
 
     def _log_prob(self, x: Rows) -> Float[Array, " n"]:
         if not isinstance(self.terms.regulariser, Entropy):
@@ -162,12 +199,13 @@ class MomentFit(Distribution):
         # The exponential of a score can underflow, and its logarithm must stay finite.
         log_prior = self.prior.log_prob_of_rows(x)
         stand_in = self.ensemble.x[jnp.argmax(self.weights)]
-        scores, ok = self._scores(jnp.where(jnp.isfinite(log_prior)[:, None], x, stand_in))
-        return jnp.where(ok, log_prior + scores - jnp.log1p(-self.dropped_mass), -jnp.inf)
+        x = jnp.where(jnp.isfinite(log_prior)[:, None], x, stand_in)
+        scores, ok = self._scores(x)
+        return jnp.where(ok, log_prior + scores + self._log_reference(x), -jnp.inf)
 
     def _scores(self, x: Rows) -> tuple[Float[Array, " n"], Bool[Array, " n"]]:
         u, ok = evaluate(self.model, x)
         return jnp.where(ok, self.outcome.score(self.terms, x, u), 0), ok
 
     def _report(self) -> Report:
-        return describe(self, self.terms, self.rule, self.outcome)
+        return describe(self, self.terms, self.rule, self.outcome, self.reference)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxuq._checks import as_floats, as_vector, require
 from jaxuq._jax import matmul
+from jaxuq.data.columns import select
 from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
 
@@ -64,6 +65,15 @@ class Target(eqx.Module):
     @property
     def of_inputs(self) -> bool:
         return isinstance(self.statistics, Covariance) and self.statistics.of == "inputs"
+
+    @property
+    def dof(self) -> Any:
+        """How many averages there are, less the empty variances of single readings under `jit`."""
+        m = self.y.shape[-1]
+        if not isinstance(self.statistics, Summary):
+            return m
+        varied = select(self.statistics.columns, "variance")[1]
+        return m - jnp.sum(self.statistics.n[varied] == 1, dtype=self.y.dtype)
 
     def columns(self, x: Float[Array, "n d"], u: Float[Array, "n q"]) -> Float[Array, "n m"]:
         values = x if self.of_inputs else u

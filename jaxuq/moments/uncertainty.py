@@ -1,9 +1,9 @@
 """Three doubts about a fit: sampling error, Monte Carlo error, and what the data leave open."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -25,18 +25,12 @@ from jaxuq.moments.problem import Terms
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.status import Status
 from jaxuq.moments.target import Target
+from jaxuq.results.prediction import Range
 
 Statistic = Callable[[MomentFit], Any]
 # How many numbers the gradients of a statistic may hold at once.
 _MOST_GRADIENT_ENTRIES = 2**24
-
-
-class Range(NamedTuple):
-    """A value from the fit, with a lower and an upper limit of the same shape."""
-
-    estimate: Float[Array, "..."]
-    lower: Float[Array, "..."]
-    upper: Float[Array, "..."]
+_GROUPS = 16
 
 
 def bootstrap(
@@ -51,7 +45,9 @@ def bootstrap(
 
     Each of `n` replicates moves the data by a draw of that error. It is fitted at the fit's λ, and
     again at a λ too low for the prior to bias the result, and the interval spans the percentiles
-    of both. So it is wider on the side away from the prior. Eager only.
+    of both. So it is wider on the side away from the prior. A learnt reference is learnt again for
+    each replicate instead, from a moved first guess, and for either design if it is not known
+    whether the subjects were the same. Eager only.
     """
     _check(fit, "bootstrap", statistic=statistic)
     if fit.terms.target.sigma is None:
@@ -59,20 +55,41 @@ def bootstrap(
     n, tail = as_count(n, "n", minimum=2), (1 - _as_level(level)) / 2
     estimate = jnp.asarray(statistic(fit))
     require_fits((n, estimate.size), "n")
-    keys, limits = jax.random.split(as_key(key), n), []
     fitter = Fitter(fit.ensemble, settings_for_refits(fit))
+    draw = _at_two_lams if fit.reference is None else _relearnt
+    limits = [
+        np.quantile([statistic(each) for each in fits], [tail, 1 - tail], axis=0, method="weibull")
+        for fits in draw(fitter, fit, as_key(key), n)
+    ]
+    return Range(estimate, jnp.min(jnp.array(limits), (0, 1)), jnp.max(jnp.array(limits), (0, 1)))
+
+
+def _at_two_lams(fitter: Fitter, fit: MomentFit, key: PRNGKeyArray, n: int) -> Iterator[Any]:
     for lam in (fit.lam, jnp.minimum(fit.lam, 1) / 100):
         start = fitter(fit.terms, lam)
-        values = [np.asarray(statistic(_replicate(fitter, start, key, fit.lam))) for key in keys]
-        limits.append(np.quantile(values, [tail, 1 - tail], axis=0, method="weibull"))
-    return Range(estimate, jnp.min(jnp.array(limits), (0, 1)), jnp.max(jnp.array(limits), (0, 1)))
+        yield map(partial(_replicate, fitter, start, highest=fit.lam), jax.random.split(key, n))
+
+
+def _relearnt(fitter: Fitter, fit: MomentFit, key: PRNGKeyArray, n: int) -> Iterator[Any]:
+    def replicate(shift: Any, key: PRNGKeyArray) -> MomentFit:
+        terms = fit.terms if fit.lam == np.inf else _moved(fit.terms, key)
+        return fitter.about_learnt(terms, shift, fit.lam)
+
+    assert fit.reference is not None
+    first, *keys = jax.random.split(key, n + 1)
+    for shifts in fit.reference.shifts(first, n):
+        yield map(replicate, shifts, keys)
+
+
+def _moved(terms: Terms, key: PRNGKeyArray) -> Terms:
+    return eqx.tree_at(lambda terms: terms.target.y, terms, _resampled(terms.target, key))
 
 
 def _replicate(
     fitter: Fitter, fit: MomentFit, key: PRNGKeyArray, highest: Float[Array, ""]
 ) -> MomentFit:
     """Fit moved data. If that does not converge, raise λ, but not past `highest`."""
-    terms = eqx.tree_at(lambda terms: terms.target.y, fit.terms, _resampled(fit.terms.target, key))
+    terms = _moved(fit.terms, key)
     replicate = fitter(terms, fit.lam, fit)
     while replicate.status in (Status.IMPRECISE, Status.MAX_STEPS) and replicate.lam < highest:
         lam = jnp.minimum(3 * replicate.lam, highest)
@@ -93,9 +110,12 @@ def monte_carlo_error(fit: MomentFit, statistic: Statistic = MomentFit.mean) -> 
     """The standard error that `statistic(fit)` has from the finite number of nodes.
 
     It sums each node's influence, found by differentiating the fit with respect to the nodes'
-    weights. That is right for independent nodes, and an upper estimate for Sobol points.
+    weights. That is right for independent nodes, and an upper estimate for Sobol points. A learnt
+    reference is learnt again without each of 16 groups of nodes, which is a jackknife.
     """
     _check(fit, "monte_carlo_error", statistic=statistic)
+    if fit.reference is not None:
+        return _jackknife(fit, statistic)
     shape = eqx.filter_eval_shape(lambda fit: jnp.asarray(statistic(fit)), fit).shape
     nodes, size, errors, widen = as_nodes(fit.ensemble), math.prod(shape), [], False
     count = min(size, max(1, _MOST_GRADIENT_ENTRIES // len(nodes.u)))
@@ -106,6 +126,17 @@ def monte_carlo_error(fit: MomentFit, statistic: Statistic = MomentFit.mean) -> 
         block, widen = accurately(_influence, *refit, gradients, widen=widen)
         errors.append(np.asarray(block))
     return jax.device_put(np.concatenate(errors)[:size].reshape(shape))
+
+
+def _jackknife(fit: MomentFit, statistic: Statistic) -> Float[Array, "..."]:
+    weights, values = np.asarray(fit.ensemble.weights), []
+    groups = np.random.default_rng(0).permutation(len(weights)) % _GROUPS
+    for group in range(_GROUPS):
+        kept = weights * (groups != group)
+        ensemble = eqx.tree_at(lambda e: e.weights, fit.ensemble, jnp.asarray(kept / kept.sum()))
+        fitter = Fitter(ensemble, settings_for_refits(fit))
+        values.append(statistic(fitter.about_learnt(fit.terms, lam=fit.lam)))
+    return jnp.asarray(np.std(values, 0) * math.sqrt(_GROUPS - 1))
 
 
 def _differentiable_parts(prior_weights: Array, outcome: Outcome) -> tuple[Array, Outcome]:

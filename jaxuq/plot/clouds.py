@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxuq._checks import require_eager
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.plot.canvas import literal, tick_logarithm
+from jaxuq.population.learnt import Learnt
 from jaxuq.results.distribution import Distribution
 
 _TAIL = 1e-3
@@ -85,10 +86,12 @@ def as_result(result: Any, function: str, name: str = "result") -> Distribution:
     return result
 
 
-def as_inputs(names: tuple[str, ...], inputs: Any) -> list[int]:
-    """Positions, from one name or position, from several, or from None for all."""
+def as_inputs(result: Any, inputs: Any) -> list[int]:
+    """Positions, from one name or position, from several, or from None for all that vary."""
+    names = result.names
     if inputs is None:
-        return list(range(len(names)))
+        fixed = getattr(result, "fixed", [False] * len(names))
+        return [index for index in range(len(names)) if all(fixed) or not fixed[index]]
     chosen = [inputs] if is_single(inputs) else list(inputs)
     if not chosen:
         raise ValueError("`inputs` is empty.")
@@ -110,9 +113,13 @@ def is_single(inputs: Any) -> bool:
 
 
 def prior_cloud(ensemble: Ensemble) -> Cloud:
-    """The nodes, unless refinement left too few of them away from the result."""
+    """The nodes, unless they were drawn about the result and not across the prior."""
     nodes, prior = Cloud.of(ensemble.x, ensemble.weights), ensemble.prior
-    if prior is None or not prior.drawable or nodes.ess > 0.99 * len(nodes.weights):
+    if prior is None or not prior.drawable:
+        return nodes
+    if isinstance(prior, Learnt):
+        prior = prior.prior
+    elif nodes.ess > 0.99 * len(nodes.weights):
         return nodes
     if isinstance(prior, Distribution):
         return Cloud.of(prior.ensemble.x, prior.weights)

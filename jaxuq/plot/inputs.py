@@ -29,7 +29,7 @@ def marginals(result: Distribution, inputs: Any = None, *, bins: Any = None, ax:
         A vector of axes, or one set if `inputs` is one name or position.
     """
     result = as_result(result, "marginals")
-    indices = as_inputs(result.names, inputs)
+    indices = as_inputs(result, inputs)
     if bins is not None and (bins := as_count(bins, "bins")) > MAX_BINS:
         raise ValueError(f"`bins` is {bins:,}, and the limit is {MAX_BINS:,}.")
     axes = panels(ax, len(indices), "`inputs`")
@@ -49,7 +49,7 @@ def pairs(result: Distribution, inputs: Any = None, *, ax: Any = None) -> np.nda
     above its diagonal are hidden.
     """
     result = as_result(result, "pairs")
-    indices = as_inputs(result.names, inputs)
+    indices = as_inputs(result, inputs)
     size = len(indices)
     if ax is None and size > MAX_PAIRED:
         raise ValueError(f"Choose at most {MAX_PAIRED} of the {size} inputs, with `inputs`.")

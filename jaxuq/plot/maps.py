@@ -72,7 +72,7 @@ def skewness(
     """
     ensemble, weights = _nodes_of(result, "skewness")
     (n, dim), q = ensemble.x.shape, ensemble.u.shape[1]
-    indices = as_inputs(ensemble.names, inputs)[: 2 if inputs is None else None]
+    indices = as_inputs(ensemble, inputs)[: 2 if inputs is None else None]
     if len(set(indices)) != 2 or len(indices) != 2:
         chosen = [ensemble.names[index] for index in indices]
         raise ValueError(f"A map needs two different `inputs`, but has {chosen}.")

@@ -15,6 +15,7 @@ from jaxuq.moments.result import MomentFit
 from jaxuq.moments.target import Covariance, Target
 from jaxuq.plot.canvas import as_axes, literal, panels
 from jaxuq.plot.clouds import Cloud, as_result
+from jaxuq.population.result import Population
 from jaxuq.results.distribution import Distribution
 from jaxuq.results.readouts import readouts_of
 
@@ -46,7 +47,7 @@ def predictions(fit: Distribution, *, level: Any = 0.9, ax: Any = None) -> Any:
     compare with the data's thin bars. Thick bars are standard errors.
 
     Args:
-        fit: A moment fit. Any other result is drawn without data.
+        fit: A moment fit or a population. Any other result is drawn without data.
         level: The share of the population in the pale band.
         ax: One set of axes for everything, or an array with one for each observable.
 
@@ -57,6 +58,8 @@ def predictions(fit: Distribution, *, level: Any = 0.9, ax: Any = None) -> Any:
     if not 0 < (level := float(as_scalar(level, "level"))) < 1:
         raise ValueError(f"`level` must lie between 0 and 1, but is {level}.")
     target = fit.terms.target if isinstance(fit, MomentFit) else None
+    if isinstance(fit, Population):
+        target = Target(fit.data.target, fit.data.sigma, None, fit.data)
     numbers = _numbers(fit, target, level)
     readouts = _readouts(fit, target, len(numbers.mean))
     timed = all(readout.time is not None for readout in readouts.values())
@@ -101,7 +104,9 @@ def _numbers(fit: Distribution, target: Target | None, level: float) -> _Numbers
     mean = cloud.weights @ readings
     sd = np.sqrt(cloud.weights @ (readings - mean) ** 2 + noise)
     sd = sd if np.isfinite(spread).any() else np.full(size, np.nan)
-    return _Numbers(prior.weights @ prior.rows, mean, low, high, sd, data, error, spread)
+    # A population's nodes are not the prior's.
+    before = np.full(size, np.nan) if isinstance(fit, Population) else prior.weights @ prior.rows
+    return _Numbers(before, mean, low, high, sd, data, error, spread)
 
 
 def _readouts(fit: Distribution, target: Target | None, size: int) -> dict[int, Readout]:

@@ -22,7 +22,7 @@ from jaxuq._checks import as_scalar, require
 from jaxuq.data.read import read_measurements
 from jaxuq.data.summary import Summary
 from jaxuq.models.ode import ODEModel
-from jaxuq.priors import LogBox, Prior, Product
+from jaxuq.priors import Box, LogBox, Prior, Product
 
 TIMES = np.array([5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 180.0])
 SIGNALS = ("unquenched", "quenched")
@@ -32,37 +32,42 @@ _LEFT_BY_QUENCHER = 0.045
 
 
 class _Field(eqx.Module):
-    p: Float[Array, ""]
+    p: Float[Array, ""] | None
 
-    def __call__(self, t: Any, y: Float[Array, " 4"], x: Float[Array, " 3"]) -> Float[Array, " 4"]:
-        _, lam, beta = x
-        surfacing, uptake, recycling = beta * y[0], lam * y[1], self.p * beta * y[2]
+    def __call__(self, t: Any, y: Float[Array, " 4"], x: Float[Array, " d"]) -> Float[Array, " 4"]:
+        _, lam, beta, p = x if self.p is None else (*x, self.p)
+        surfacing, uptake, recycling = beta * y[0], lam * y[1], p * beta * y[2]
         return jnp.stack(
             [-surfacing, surfacing - uptake + recycling, uptake - recycling, recycling]
         )
 
 
-def _initial(x: Float[Array, " 3"]) -> Float[Array, " 4"]:
-    _, lam, beta = x
+def _initial(x: Float[Array, " d"]) -> Float[Array, " 4"]:
+    lam, beta = x[1:3]
     return jnp.array([lam, beta, 0, 0]) / (lam + beta)
 
 
-def _signals(ys: Float[Array, "times 4"], x: Float[Array, " 3"]) -> Float[Array, "times 2"]:
+def _signals(ys: Float[Array, "times 4"], x: Float[Array, " d"]) -> Float[Array, "times 2"]:
     surface, inside = ys[:, 1], ys[:, 2] + ys[:, 3]
     lit = jnp.stack([inside + surface, inside + _LEFT_BY_QUENCHER * surface], 1)
     return x[0] * lit + _BACKGROUND
 
 
 def model(ts: Any = TIMES, *, p: Any = RECYCLED, **options: Any) -> ODEModel:
-    """The map from (α, λ, β) to both `SIGNALS` at each time. The default `p` is the authors'."""
-    p = as_scalar(p, "p")
-    field = _Field(require((p >= 0) & (p <= 1), "`p` must lie between 0 and 1.", p))
-    return ODEModel(field, _initial, ts, observe=_signals, observables=SIGNALS, **options)
+    """The map from (α, λ, β) to both `SIGNALS` at each time.
+
+    The default `p` is the authors' estimate. With None, p is a fourth input.
+    """
+    if p is not None:
+        p = as_scalar(p, "p")
+        p = require((p >= 0) & (p <= 1), "`p` must lie between 0 and 1.", p)
+    return ODEModel(_Field(p), _initial, ts, observe=_signals, observables=SIGNALS, **options)
 
 
-def prior() -> Prior:
-    """About two decades around the authors' estimates of each unknown."""
-    return Product(alpha=LogBox(500.0, 50_000.0), lam=LogBox(0.01, 1.0), beta=LogBox(0.005, 0.5))
+def prior(*, with_p: bool = False) -> Prior:
+    """About two decades around the authors' estimates of each unknown, and 0 to 0.3 for p."""
+    rates = Product(alpha=LogBox(500.0, 50_000.0), lam=LogBox(0.01, 1.0), beta=LogBox(0.005, 0.5))
+    return Product(rates, p=Box(0.0, 0.3)) if with_p else rates
 
 
 def measurements(**options: Any) -> Summary:

@@ -1,17 +1,51 @@
 """What a fitted population would do under another model or dose."""
 
-from typing import Any
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxuq import _weighted
-from jaxuq._checks import as_probabilities, is_traced
+from jaxuq._checks import as_probabilities, is_traced, require_eager
+from jaxuq._jax import Packed
 from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.ensemble.push_forward import push_forward
 from jaxuq.models.base import ModelLike
 from jaxuq.results.distribution import Distribution
+
+
+class Range(NamedTuple):
+    """An estimate, with a lower and an upper limit of the same shape."""
+
+    estimate: Float[Array, "..."]
+    lower: Float[Array, "..."]
+    upper: Float[Array, "..."]
+
+
+class Nudged(NamedTuple):
+    """A population's nodes, then those after a step along each of k axes, then after a step back.
+
+    Under each design of the study, an interval reaches as far as the norm of the k differences
+    between a statistic after a step and after a step back, times that design's matrix of `reach`.
+    """
+
+    x: Float[Array, "1+2k n d"]
+    weights: Float[Array, "1+2k n"]
+    reach: Float[Array, "designs k draws"]
+
+
+class Uncertain(Distribution):
+    """A result that knows how far other data could have moved it."""
+
+    @abc.abstractmethod
+    def nudged(self, level: float) -> list[Nudged]:
+        """For each solution that fits at this confidence `level`, the best first."""
 
 
 class Prediction(eqx.Module):
@@ -20,6 +54,7 @@ class Prediction(eqx.Module):
     u: Float[Array, "n q"]
     weights: Float[Array, " n"]
     dropped_mass: Float[Array, ""]
+    _source: Packed[tuple[Distribution, ModelLike | None] | None]
 
     def mean(self) -> Float[Array, " q"]:
         """The population's mean of each output."""
@@ -38,6 +73,55 @@ class Prediction(eqx.Module):
         q = as_probabilities(q, "q")
         return _weighted.quantile(self.weights, self.u, q)
 
+    def interval(
+        self, statistic: Callable[["Prediction"], Any] = mean, level: float = 0.9
+    ) -> Range:
+        """A confidence interval for `statistic(prediction)`, by default each output's mean.
+
+        It holds the doubt about the population that `fit_population` found, carried through the
+        model to first order. Eager only.
+        """
+        require_eager("interval", self)
+        if not callable(statistic):
+            raise TypeError(f"`statistic` must be a function of a prediction, not {statistic!r}.")
+        result, model = self._source.unpack() or (None, None)
+        if not isinstance(result, Uncertain):
+            raise TypeError(
+                "Intervals need a result of `fit_population`. For a moment fit, use "
+                "`bootstrap(fit, lambda fit: predict(fit, model).mean(), key=key)`."
+            )
+        model = result.ensemble.model if model is None else model
+        if model is None:
+            raise ValueError("`interval` needs to solve the model: pass it to `predict` or `load`.")
+        estimate = np.asarray(statistic(self), float)
+        (centre, *best), *rivals = (
+            _limits(each, model, statistic) for each in result.nudged(level)
+        )
+        # The best solution's limits came from fewer nodes than the estimate.
+        limits = [np.add(best, estimate - centre), *(rival[1:] for rival in rivals)]
+        return Range(*map(jnp.asarray, (estimate, np.min(limits, (0, 1)), np.max(limits, (0, 1)))))
+
+
+def _limits(nudged: Nudged, model: ModelLike, statistic: Callable[..., Any]) -> list[np.ndarray]:
+    """A statistic and its limits. Errors are taken as normal in its logarithm if it is positive."""
+    count, n, _ = nudged.x.shape
+    u, ok = map(np.asarray, evaluate(model, np.reshape(nudged.x, (count * n, -1))))
+    weights = np.asarray(nudged.weights) * ok.reshape(count, n).all(0)
+    weights = (weights / weights.sum(1, keepdims=True)).astype(u.dtype)
+    values = np.array(
+        [
+            statistic(Prediction(*jax.device_put((rows, mass, 0.0)), Packed(None)))
+            for rows, mass in zip(u.reshape(count, n, -1), weights, strict=True)
+        ],
+        float,
+    )
+    positive = np.all(values > 0, 0)
+    centre, *others = np.where(positive, np.log(np.where(positive, values, 1)), values)
+    ahead, behind = np.split(np.array(others), 2)
+    reach = np.linalg.norm(np.tensordot(nudged.reach, ahead - behind, (1, 0)), axis=1).max(0)
+    limits = centre, centre - reach, centre + reach
+    return [np.where(positive, np.exp(np.where(positive, limit, 0)), limit) for limit in limits]
+
 
 def predict(
     result: Distribution, model: ModelLike | None = None, *, max_dropped: float = 0.05
@@ -49,12 +133,13 @@ def predict(
     """
     if not isinstance(result, Distribution):
         raise TypeError(f"`result` must be a fit or an inversion, not a {type(result).__name__}.")
+    source = Packed((result, model)) if isinstance(result, Uncertain) else Packed(None)
     if model is None:
-        return Prediction(result.ensemble.u, result.weights, result.dropped_mass)
+        return Prediction(result.ensemble.u, result.weights, result.dropped_mass, source)
     x, weights = result.ensemble.x, result.weights
     if not is_traced(x, weights):
         carrying = np.asarray(weights) > 0
         x, weights = np.asarray(x)[carrying], np.asarray(weights)[carrying]
     solved = push_forward(model, x, max_dropped=1)
     weighted = Ensemble(x, solved.u, weights, max_dropped=max_dropped)
-    return Prediction(weighted.u, weighted.weights, weighted.dropped_mass)
+    return Prediction(weighted.u, weighted.weights, weighted.dropped_mass, source)

@@ -52,7 +52,7 @@ def _is_none(value: Any) -> bool:
 
 
 class Stepper(diffrax.AbstractAdaptiveSolver):
-    """Steps a state and its probe, and gives the controller an `StepError` as its error.
+    """Steps a state and its probe, and gives the controller a `StepError` as its error.
 
     The state and the solver's memory are tuples: the model's own, and then the probe's if there is
     one. `args` is the `Dynamics` and the `Probe`. `peak` is the controller's, at the last stop.

@@ -3,8 +3,8 @@
 from jaxuq.data.assay import Assay
 from jaxuq.data.columns import Column
 from jaxuq.data.matching import Row
-from jaxuq.data.summary import Influence, Summary
-from jaxuq.files.schema.fields import Fields
+from jaxuq.data.summary import Influence, Readings, Summary
+from jaxuq.files.schema.fields import Entry, Fields
 
 KINDS = {
     "Summary": Fields(
@@ -24,7 +24,13 @@ KINDS = {
         influence="influence",
         position="position",
         outputs="outputs",
+        least_sigma=Entry("least_sigma", default=None),
+        readings=Entry("readings", default=None),
+        same_subjects=Entry("same_subjects", default=None),
+        linked=Entry("linked", default=False),
+        noise_stated=Entry("noise_stated", default=True),
     ),
+    "Readings": Fields(Readings, value="value", readout="group", subject="subject"),
     "Group": Fields(Row, arm="arm", time="time", name="name", origin="origin", binding="binding"),
     "Statistic": Fields(Column, kind="kind", group="group", other="other", level="level"),
     "Influence": Fields(

@@ -68,6 +68,7 @@ KINDS = {
             regulariser=_REGULARISER,
         ),
         rule="rule",
+        reference=Entry("reference", default=None),
         settings=Entry("solver", default=None, save=_describe, load=_rebuild),
         outcome=Fields(
             Outcome,
@@ -92,7 +93,7 @@ KINDS = {
         ),
     ),
     "Covariance": Fields(Covariance, mean="mean", cov="cov", of="of"),
-    "Discrepancy": Fields(Discrepancy),
+    "Discrepancy": Fields(Discrepancy, learnt=Entry("learnt", default=False)),
     "TargetESS": Fields(TargetESS, ess="ess"),
     "Quadratic": Fields(Quadratic),
     "L1": Fields(L1),

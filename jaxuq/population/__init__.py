@@ -1,0 +1,1 @@
+"""Typical values, spreads and subpopulations, from a model and a table."""
