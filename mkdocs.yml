@@ -19,6 +19,7 @@ nav:
   - Reaction networks: reactions.md
   - Priors: priors.md
   - Measurements: data.md
+  - Populations: populations.md
   - Fitting averages: fitting.md
   - Inverting a distribution: inversion.md
   - Judging a result: judging.md
@@ -30,6 +31,7 @@ nav:
   - The fused kernel: fused.md
   - Several devices: scaling.md
   - Performance: performance.md
+  - How well populations are recovered: population-evidence.md
   - Villalón et al., reproduced: reproduced-villalon.md
   - Pilosov, reproduced: reproduced-pilosov.md
   - A real data set: internalisation.md
