@@ -11,7 +11,7 @@ from jaxuq.problems import internalisation as problem
 @pytest.fixture(scope="module")
 def fit():
     ensemble = uq.push_forward(problem.model(), problem.prior(), 2**14, key=jax.random.key(0))
-    return uq.fit_moments(ensemble, problem.measurements())
+    return uq.fit_moments(ensemble, problem.measurements(), reference="prior")
 
 
 def assert_within_a_tenth(fit):
