@@ -12,6 +12,7 @@ from jaxuq._checks import is_transformed
 from jaxuq._compiled import jit
 from jaxuq.engines.batches import Kernel, Row
 from jaxuq.engines.retry import Attempt, retry_rows
+from jaxuq.engines.snapshot import trace_context
 from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.task import Demand, Runs, Task
 
@@ -54,7 +55,9 @@ def run_eagerly(
 def run_alone(task: Task, x: Array) -> tuple[Array, Any]:
     """One input's outputs, and its `SolveStatus`, which under a transformation is a number."""
     if is_transformed(x, task.arrays):
-        return _call(task.row(task.attempts(eager=False)), x)
+        # Inside another model's trace too, a solve that has been traced need not be traced again.
+        with trace_context(None):
+            return _call(task.row(task.attempts(eager=False)), x)
     demand = Demand(None, 1, alone=True)
     (runs,) = run_eagerly(task, [local(x)[None]], lambda k, parts, _: [k.call(*parts)], demand)
     return jax.device_put(runs.u[0]), SolveStatus(int(runs.status[0]))

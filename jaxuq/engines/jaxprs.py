@@ -3,7 +3,7 @@
 import hashlib
 import operator
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -80,10 +80,12 @@ def _if_changed(old: Any, new: Any) -> Any:
     return old if len(old) == len(new) and all(map(operator.is_, old, new)) else new
 
 
-def calls_back(jaxpr: Any) -> bool:
-    return any("callback" in eqn.primitive.name for eqn in jaxpr.eqns) or any(
-        map(calls_back, (inner for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params)))
-    )
+def primitives(jaxpr: Any) -> Iterator[str]:
+    """The name of each equation, with those of its loops, branches and calls."""
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive.name
+        for inner in jaxprs_in_params(eqn.params):
+            yield from primitives(inner)
 
 
 def value_key(value: Any) -> Hashable:

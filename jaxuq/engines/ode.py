@@ -44,7 +44,8 @@ class ODETask(Task):
     def attempts(self, eager: bool) -> tuple[Attempt, ...]:
         hands_over = self.automatic and type(self.solver) is not type(retry.STIFF)
         scheme = Scheme(self.solver or retry.EXPLICIT, self.rtol, self.max_steps, hands_over)
-        may_widen = eager and self.x.dtype == np.float32
+        functions = self.system.setup, self.system.field, self.system.observe
+        may_widen = eager and self.x.dtype == np.float32 and not any(f.draws for f in functions)
         return retry.attempts(
             scheme, may_widen=may_widen, must_widen=may_widen and self._too_fine()
         )

@@ -14,14 +14,17 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax.core import Tracer, eval_jaxpr
+from jax.extend.core import Literal
 
-from jaxuq.engines.fingerprint import fingerprint
+from jaxuq.engines.fingerprint import JITTED, fingerprint
 from jaxuq.engines.indices import require_in_range
-from jaxuq.engines.jaxprs import calls_back, detached, jaxpr_key, value_key
+from jaxuq.engines.jaxprs import detached, jaxpr_key, primitives, value_key
 
 T = TypeVar("T")
 
-_JITTED = type(jax.jit(abs))
+# JAX keeps the first trace of a jitted helper, or of a loop's body, for each value of this context.
+# Setting it to the model's fingerprint makes JAX trace them again when a value has changed.
+trace_context = jax.make_user_context()
 
 
 @jax.tree_util.register_static
@@ -45,7 +48,12 @@ class Traced:
     @functools.cached_property
     def calls_back(self) -> bool:
         """Whether it runs Python code on the host."""
-        return calls_back(self.jaxpr)
+        return any("callback" in name for name in primitives(self.jaxpr))
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        """Whether it draws from a key. In float64 the key gives other numbers, so another model."""
+        return "random_bits" in primitives(self.jaxpr)
 
     def __call__(self, arrays: Sequence[Any], *arguments: Any) -> Any:
         constants = [arrays[c] if type(c) is int else c for c in self.constants]
@@ -101,9 +109,24 @@ class Recorder:
 
 
 def _without_jit(leaf: Any) -> Any:
-    """A jitted function would give its first trace for ever. One with added attributes stays."""
-    is_jitted = type(leaf) is _JITTED and all(name.startswith("_") for name in vars(leaf))
+    """A jitted function would hide which arguments it reads. One with added attributes stays."""
+    is_jitted = type(leaf) is JITTED and all(name.startswith("_") for name in vars(leaf))
     return getattr(leaf, "__wrapped__", leaf) if is_jitted else leaf
+
+
+@np.errstate(all="ignore")
+def _refresh_conversions(arrays: list[np.ndarray]) -> None:
+    """Bring JAX's 32-bit copies of NumPy arrays up to date.
+
+    JAX goes on using its copy, whatever is written to the array, while any jaxpr holds that copy.
+    """
+    arrays = [array for array in arrays if array.dtype in (np.float64, np.int64)]
+    closed = jax.make_jaxpr(lambda: arrays)()
+    constants = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    for array, result in zip(arrays, closed.jaxpr.outvars, strict=True):
+        copy = np.asarray(result.val if isinstance(result, Literal) else constants[result])
+        if copy.dtype != array.dtype and copy.flags.writeable:
+            np.copyto(copy, array, casting="unsafe")
 
 
 def _own(array: Any) -> Any:
@@ -122,12 +145,16 @@ def snapshot(
     outline = recorder.with_arrays([(a.shape, id(a.dtype.type)) for a in recorder.arrays])
     settings = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision  # pyright: ignore[reportAttributeAccessIssue]
     context = describe, x.shape, x.dtype, settings
-    if (before := fingerprint(outline)) and (known := _known(context, before.digest)):
+    before = fingerprint(outline)
+    if before.complete and (known := _known(context, before.digest)):
         return known[0], recorder.arrays
-    description = describe(model, recorder, x)
+    _refresh_conversions(before.arrays)
+    with trace_context(before.digest):
+        description = describe(model, recorder, x)
     # Running the functions may itself have changed what they can see, such as a count of calls.
-    if len(recorder.arrays) == leaves and (after := fingerprint(outline)):
-        _known(context, after.digest)[:] = description, after.pinned
+    reusable = before.complete and len(recorder.arrays) == leaves
+    if reusable and (after := fingerprint(outline)).complete:
+        _known(context, after.digest)[:] = [description]
     return description, recorder.arrays
 
 

@@ -56,21 +56,15 @@ class Task(abc.ABC):
     def row(self, attempts: Sequence[Attempt]) -> Row:
         """The pure function of one input that makes these attempts in turn."""
 
-    def group(self, attempts: Sequence[Attempt], rows: int) -> int:
-        """How many of so many `rows` to `vmap` together."""
-        return min(256 if jax.default_backend() == "cpu" else 2**16, 1 << (rows - 1).bit_length())
-
     def kernel(self, attempt: Attempt, rows: Any, demand: Demand) -> Kernel:
         """What makes one attempt eagerly, on inputs like `rows`."""
         _refuse_fused(demand.backend)
-        group = self.group([attempt], len(rows))
-        return xla_kernel(self.row([attempt]), rows, self.outputs, group, None)
+        return xla_kernel(self.row([attempt]), rows, self.outputs, _group(len(rows)), None)
 
     def run_traced(self, x: Float[Array, "n d"], backend: Backend | None) -> Results:
         """Make every attempt on every row, under any transformation."""
         _refuse_fused(backend)
-        attempts = self.attempts(eager=False)
-        return run_all(self.row(attempts), self.group(attempts, len(x)), x)
+        return run_all(self.row(self.attempts(eager=False)), _group(len(x)), x)
 
     def traced_backend(self, backend: Backend | None) -> Backend | None:
         """The engine that `run_traced` uses."""
@@ -84,6 +78,11 @@ class Task(abc.ABC):
     def after_pilot(self, status: Any) -> tuple["Task", Any]:
         """The task to go on with, and the solver that was chosen."""
         return self, None
+
+
+def _group(rows: int) -> int:
+    """How many of so many `rows` to `vmap` together."""
+    return min(256 if jax.default_backend() == "cpu" else 2**16, 1 << (rows - 1).bit_length())
 
 
 def _refuse_fused(backend: Backend | None) -> None:
@@ -103,7 +102,8 @@ class FunctionTask(Task):
 
     def attempts(self, eager: bool) -> tuple[Attempt, ...]:
         # Code behind a callback has fixed types, and may be costly to run again.
-        may_widen = eager and self.x.dtype == np.float32 and not self.function.calls_back
+        fixed = self.function.calls_back or self.function.draws
+        may_widen = eager and self.x.dtype == np.float32 and not fixed
         return retry.attempts(None, may_widen=may_widen)
 
     def row(self, attempts: Sequence[Attempt]) -> Row:

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import run
-from jaxuq.models.base import ModelLike
+from jaxuq.models.base import ModelLike, as_model
 from jaxuq.priors.base import Prior, as_prior
 from jaxuq.priors.gauss import gauss_rule
 
@@ -16,8 +16,7 @@ def cubature(model: ModelLike, prior: Prior, order: int, *, max_dropped: float =
     get tensor Gauss rules; balls and star-shaped sets get Gauss–Jacobi radii times a rule on the
     sphere.
     """
-    if not callable(model):
-        raise TypeError(f"`model` must be a function of x, but is {model!r}.")
+    as_model(model)
     x, weights = gauss_rule(as_prior(prior, "prior"), order)
     runs, model = run(model, jnp.asarray(x))
     return Ensemble(

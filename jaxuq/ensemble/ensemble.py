@@ -58,8 +58,8 @@ class Ensemble(eqx.Module):
             raise TypeError(f"`prior` must be a prior, such as a Box, but is {prior!r}.")
         if prior is not None and prior.dim != x.shape[1]:
             raise ValueError(f"`prior` has {prior.dim} inputs, but `x` has {x.shape[1]} columns.")
-        if model is not None and not callable(model):
-            raise TypeError(f"`model` must be a function of x, but is {model!r}.")
+        if model is not None:
+            as_model(model)
         self.x, self.prior, self._model = x, prior, Packed(model)
         self.backend, max_dropped = backend, as_share(max_dropped)
         self.u, weights, self.ok, self.dropped_mass = _drop_failures(x, u, weights)
@@ -110,7 +110,7 @@ class Ensemble(eqx.Module):
             raise ValueError(f"`outputs` must be positions among {count}: {error}.") from None
         if not columns or np.ndim(columns) > 1:
             raise ValueError(f"`outputs` must list at least one position, but is {outputs!r}.")
-        model = None if self.model is None else Selected(as_model(self.model), columns)
+        model = None if self.model is None else Selected(as_model(self.model), columns, count)
         return replaced(self, u=pick_columns(self.u, columns, -1), _model=Packed(model))
 
 

@@ -13,7 +13,7 @@ from jaxuq.engines.status import explain, tally
 from jaxuq.ensemble.devices import draw, mesh_of, place
 from jaxuq.ensemble.ensemble import Ensemble, as_share, too_many_dropped
 from jaxuq.ensemble.evaluate import run
-from jaxuq.models.base import ModelLike
+from jaxuq.models.base import ModelLike, as_model
 from jaxuq.priors.base import Method, Prior
 
 
@@ -42,8 +42,7 @@ def push_forward(
     `backend` forces "diffrax" or "fused" for an `ODEModel`. By default an eager run on the CPU
     takes the fused kernel if that can run the model and repays its compilation.
     """
-    if not callable(model):
-        raise TypeError(f"`model` must be a function of x, but is {model!r}.")
+    as_model(model)
     max_dropped = as_share(max_dropped)
     if backend not in (None, "diffrax", "fused"):
         raise ValueError(f'`backend` must be "diffrax", "fused" or None, but is {backend!r}.')

@@ -26,6 +26,10 @@ Driver = Callable[[Task], Runs]
 class Model(eqx.Module):
     """The map from one vector of inputs, x, to a flat vector of readouts."""
 
+    def __hash__(self) -> int:
+        # `jax.jit(model)` hashes its function, and Equinox's own hash refuses arrays.
+        return id(self)
+
     @abc.abstractmethod
     def __call__(self, x: Any) -> Float[Array, " q"]: ...
 
@@ -49,12 +53,17 @@ class Model(eqx.Module):
 
     def relative_error(self, dtype: Any) -> float:
         """The error of the outputs beyond rounding, such as an ODE solver's tolerance."""
-        return 0.0
+        return max((part.relative_error(dtype) for part in self._parts()), default=0.0)
 
     @property
     def runnable(self) -> bool:
         """False for the bare labels of an outside simulator's outputs."""
-        return True
+        return all(part.runnable for part in self._parts())
+
+    def _parts(self) -> list["Model"]:
+        """The models that this one holds."""
+        leaves = jax.tree.leaves(vars(self), is_leaf=lambda leaf: isinstance(leaf, Model))
+        return [leaf for leaf in leaves if isinstance(leaf, Model)]
 
 
 class Function(Model):
@@ -67,11 +76,6 @@ class Function(Model):
 
     def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
         return driver(_task(self.function, x)), self.function
-
-    def relative_error(self, dtype: Any) -> float:
-        """The largest among the models that the function holds, if it is a PyTree."""
-        parts = jax.tree.leaves(self.function, is_leaf=lambda part: isinstance(part, Model))
-        return max((p.relative_error(dtype) for p in parts if isinstance(p, Model)), default=0.0)
 
 
 def _flat(outputs: Any) -> Float[Array, " q"]:

@@ -42,8 +42,8 @@ class Labelled(Model):
         ts: Any = None,
         observables: str | Sequence[str] | None = None,
     ) -> None:
-        if function is not None and not callable(function):
-            raise TypeError(f"`function` must be a function of x, but is {function!r}.")
+        if function is not None:
+            as_model(function, "function")
         if ts is None and observables is None:
             raise ValueError("Give `ts`, `observables` or both.")
         self.function = function
@@ -83,12 +83,9 @@ class Labelled(Model):
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts:
         return Readouts.grid(self.ts, self.observables)
 
-    def relative_error(self, dtype: Any) -> float:
-        return 0.0 if self.function is None else as_model(self.function).relative_error(dtype)
-
     @property
     def runnable(self) -> bool:
-        return self.function is not None
+        return self.function is not None and super().runnable
 
 
 class Arms(Model):
@@ -133,19 +130,13 @@ class Arms(Model):
         tables = {arm: as_model(model).readouts(x) for arm, model in self.arms.items()}
         return Readouts.joined({arm: t or Readouts.grid(None, None) for arm, t in tables.items()})
 
-    def relative_error(self, dtype: Any) -> float:
-        return max(as_model(model).relative_error(dtype) for model in self.models)
-
-    @property
-    def runnable(self) -> bool:
-        return all(as_model(model).runnable for model in self.models)
-
 
 class Selected(Model):
-    """Some of another model's outputs, with their labels."""
+    """Some of another model's outputs, with their labels. `among` counts all of them, if known."""
 
     model: Model
     columns: tuple[int, ...] = eqx.field(static=True)
+    among: int | None = eqx.field(static=True, default=None)
 
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, " q"]:
         return self.model(x)[np.array(self.columns)]
@@ -155,21 +146,15 @@ class Selected(Model):
         if max(self.columns) >= (outputs := runs.u.shape[1]):
             raise ValueError(f"Output {max(self.columns)} is selected, but there are {outputs}.")
         u = pick_columns(runs.u, self.columns, 1)
-        return runs._replace(u=u), Selected(as_model(model), self.columns)
+        return runs._replace(u=u), replaced(self, model=as_model(model))
 
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts | None:
         table = self.model.readouts(x)
-        if table is None or max(self.columns) >= len(table.names):
+        # A model that does not name its observables may list too few, and then positions are off.
+        if table is None or len(table.names) < (self.among or max(self.columns) + 1):
             return None
         arms, names = (tuple(part[i] for i in self.columns) for part in (table.arms, table.names))
         return Readouts(arms, table.times[np.array(self.columns)], names)
-
-    def relative_error(self, dtype: Any) -> float:
-        return self.model.relative_error(dtype)
-
-    @property
-    def runnable(self) -> bool:
-        return self.model.runnable
 
 
 @jit

@@ -88,7 +88,7 @@ class ODEModel(Model):
 
     def __call__(self, x: Any) -> Float[Array, " q"]:
         """The readings for one input. A failed solve is an error, or NaN under a transformation."""
-        u, status = _solve(self, x)
+        u, status = self.solve(x)
         if isinstance(status, SolveStatus) and status != SolveStatus.OK:
             why = explain([status == kind for kind in SolveStatus])
             raise RuntimeError(f"The model failed at this `x`. {why}")
@@ -96,7 +96,8 @@ class ODEModel(Model):
 
     def solve(self, x: Any) -> tuple[Float[Array, " q"], Any]:
         """The readings, NaN on failure, and a `SolveStatus`, or its number in traced code."""
-        return _solve(self, x)
+        x = as_vector(x, "x")
+        return run_alone(_task(self, jax.ShapeDtypeStruct(x.shape, x.dtype)), x)
 
     def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
         runs = driver(_task(self, x))
@@ -121,7 +122,8 @@ class ODEModel(Model):
         own = self.observables
         if own is not None and own != observables and set(own) == set(observables):
             raise ValueError(f"`observables` is {observables}, but the model's order is {own}.")
-        unnamed = own is None and self.observe is not None and times == self.ts.size
+        has_parts = self.observe is not None or not eqx.is_array(self.y0)
+        unnamed = own is None and has_parts and times == self.ts.size
         return replaced(self, observables=observables) if unnamed else self
 
     def relative_error(self, dtype: Any) -> float:
@@ -131,11 +133,6 @@ class ODEModel(Model):
         """y(t0), before any bolus at that time."""
         y0 = as_state(self.y0(x), "y0", finite=False) if callable(self.y0) else self.y0
         return jax.tree.map(lambda array: array.astype(x.dtype), y0)
-
-
-def _solve(model: ODEModel, x: Any) -> tuple[Array, Any]:
-    x = as_vector(x, "x")
-    return run_alone(_task(model, jax.ShapeDtypeStruct(x.shape, x.dtype)), x)
 
 
 def _task(model: ODEModel, x: jax.ShapeDtypeStruct) -> ODETask:
@@ -170,7 +167,9 @@ def _layout(model: ODEModel, x: jax.ShapeDtypeStruct) -> StateLayout:
 
 def _set_up(layout: StateLayout, model: ODEModel, x: Array) -> Setup:
     y0, atol = layout.ravel(model.initial_state(x), "`y0`", x.dtype), model.atol
-    if atol is not None and (not eqx.is_array(atol) or atol.ndim > 1):
+    if atol is not None and (
+        not eqx.is_array(atol) or atol.ndim > 1 or layout.is_keyed and atol.size > 1
+    ):
         atol = layout.ravel(atol, "`atol`", x.dtype)
     if atol is not None and atol.size not in (1, y0.size):
         raise ValueError(f"`atol` has {atol.size} values, but `y0` has {y0.size}.")
@@ -213,7 +212,8 @@ def _observed(model: ODEModel, layout: StateLayout, x: Array, ys: Array) -> Any:
     if model.observe is not None:
         return model.observe(layout.unravel(ys), x)
     # The order of a dictionary is not the one that it was written in, so names go by key.
-    by_name = model.observables is not None and isinstance(layout.unravel(ys), Mapping)
+    names = model.observables
+    by_name = names is not None and (layout.is_keyed or set(names) <= set(layout.names))
     return dict(zip(layout.names, ys.T, strict=True)) if by_name else ys
 
 

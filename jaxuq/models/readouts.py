@@ -88,9 +88,11 @@ def as_table(
 ) -> Float[Array, "times observables"]:
     """What the function `source` returned, with a row for each time and a column for each name.
 
-    A tuple or a list holds the columns, and so does a dictionary, by name.
+    A tuple or a list holds the columns, and so do a dictionary and a named tuple, by name.
     """
     shape = times, len(observables or [None])
+    if observables and set(observables) <= set(getattr(value, "_fields", ())):
+        value = value._asdict()
     if isinstance(value, Mapping):
         if not observables or not set(observables) <= set(value):
             raise ValueError(

@@ -1,5 +1,6 @@
 """An ODE's state may be any PyTree of arrays. The engines see it as one flat vector."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -37,7 +38,7 @@ class StateLayout:
         leaves, self.structure = jax.tree.flatten_with_path(state)
         self.shapes = [leaf.shape for _, leaf in leaves]
         self.size = sum(leaf.size for _, leaf in leaves)
-        self.is_array = not leaves[0][0]
+        self.is_array, self.is_keyed = not leaves[0][0], isinstance(state, Mapping)
         self._paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
         self._ends = np.cumsum([leaf.size for _, leaf in leaves]).tolist()
 
@@ -51,15 +52,15 @@ class StateLayout:
         )
 
     def position(self, state: int | str) -> int:
-        """The entry that a dose goes to."""
-        if isinstance(state, int) and state < self.size:
+        """The entry that a dose goes to. A dictionary's are not in the order of writing."""
+        by_position = not self.is_keyed or len(self.shapes) == 1
+        if by_position and isinstance(state, int) and state < self.size:
             return state
         if not self.is_array and state in self.names:
             return self.names.index(state)
-        named = "" if self.is_array else f" or one of {list(self.names)}"
-        raise ValueError(
-            f"A dose's `state` must be a position below {self.size}{named}, but is {state!r}."
-        )
+        choices = [f"a position below {self.size}"] if by_position else []
+        choices += [] if self.is_array else [f"one of {list(self.names)}"]
+        raise ValueError(f"A dose's `state` must be {' or '.join(choices)}, but is {state!r}.")
 
     def unravel(self, flat: Float[Array, "*batch states"]) -> Any:
         """The PyTree, with any leading axes of `flat` on each of its arrays."""

@@ -31,6 +31,7 @@ KINDS = {
             load=as_model,
         ),
         columns="outputs",
+        among="among",
     ),
     "UnsavedModel": Fields(UnsavedModel, kind="kind", argument="argument"),
 }
