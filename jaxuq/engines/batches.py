@@ -1,6 +1,7 @@
 """Run a function of one row on many rows with XLA, a vmapped group of rows at a time."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -43,8 +44,9 @@ def xla_kernel(row: Row, rows: Any, outputs: int, group: int, backend: Backend |
 
     def call(x: Any) -> tuple[Any, Any]:
         groups = -(-len(x) // group)
-        # A new thread does not inherit the caller's `jax.enable_x64` context.
-        with jax.enable_x64(x64):
+        # A new thread does not inherit the caller's `jax.enable_x64` context. The caller's own
+        # thread enters none, since Ctrl-C could stop it from leaving.
+        with nullcontext() if jax.config.read("jax_enable_x64") == x64 else jax.enable_x64(x64):
             if on_cpu:
                 block: Any = np.empty((most, x.shape[1]), x.dtype)
                 block[: len(x)], block[len(x) : groups * group] = x, x[-1:]

@@ -31,7 +31,7 @@ KINDS = {
             load=as_model,
         ),
         columns="outputs",
-        among="among",
+        among=Entry("among", default=None),
     ),
     "UnsavedModel": Fields(UnsavedModel, kind="kind", argument="argument"),
 }
