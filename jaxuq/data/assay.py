@@ -30,7 +30,7 @@ class Assay(eqx.Module):
 
     def read(self, u: Outputs, normal: Outputs) -> Outputs:
         """Simulated readings, from standard normal draws."""
-        xp, readings = library(u), u + _root(self.variance(u)) * normal
+        xp, readings = library(u), u + safe_root(self.variance(u)) * normal
         if self.lower is None or self.upper is None:
             return readings
         lowest = stand_in(xp.where(xp.isfinite(self.lower), self.lower, 0))
@@ -41,7 +41,7 @@ class Assay(eqx.Module):
         variance = self.variance(u)
         if self.lower is None or self.upper is None:
             return u, variance
-        xp, sd = library(u), _root(variance)
+        xp, sd = library(u), safe_root(variance)
         low, high = _score(self.lower, u, sd), _score(self.upper, u, sd)
         low = xp.where((sd == 0) & (u == self.lower), -_FAR, low)
         under, over = xp.ndtr(low), xp.ndtr(-high)
@@ -60,7 +60,7 @@ def stand_in(lower: Any) -> Any:
 
 def chance_at_most(threshold: Array, u: Array, variance: Array) -> Array:
     """The probability that a reading of `u` does not exceed `threshold`."""
-    return library(u).ndtr(_score(threshold, u, _root(variance)))
+    return library(u).ndtr(_score(threshold, u, safe_root(variance)))
 
 
 def _score(limit: Array, u: Array, sd: Array) -> Array:
@@ -71,7 +71,7 @@ def _score(limit: Array, u: Array, sd: Array) -> Array:
     return xp.where(usable, xp.clip(score, -_FAR, _FAR), xp.where(u <= limit, _FAR, -_FAR))
 
 
-def _root(variance: Array) -> Array:
+def safe_root(variance: Array) -> Array:
     """The square root, with derivative zero at zero."""
     xp = library(variance)
     return xp.where(variance > 0, xp.sqrt(xp.where(variance > 0, variance, 1)), 0)

@@ -230,7 +230,9 @@ class Summary(eqx.Module):
         assert self.readings is not None
         value, of_reading, _ = map(np.asarray, self.readings)
         pairs = list(zip(readouts.tolist(), thresholds.tolist(), strict=True))
-        shares = np.array([np.mean(value[of_reading == group] > at) for group, at in pairs])
+        # A rounded reading that equals the threshold lay above it half the time.
+        above = [np.heaviside(value[of_reading == group] - at, 0.5) for group, at in pairs]
+        shares = np.array([each.mean() for each in above])
         count, spread = np.asarray(self.n)[readouts], np.asarray(self.sd)[readouts]
         errors = share_error(shares, count, np.asarray(self.least_sigma)[readouts] / spread)
         # Correlations come last among the columns.

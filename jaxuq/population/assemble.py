@@ -34,7 +34,8 @@ def assemble(study: Study, data: Summary, found: list[Fitted], key: PRNGKeyArray
     y, weights = family.nodes(estimate.phi, z)
     x, assay = family.coordinates.to_x(y), statistics.noisy(family.split(estimate.phi).noise)
     on_support = np.asarray(weights) * np.asarray(allowed(study.prior, x))
-    learnt = Learnt(study.prior, family, estimate.phi, np.asarray(on_support.sum()))
+    mass = np.asarray(on_support.sum())
+    learnt = Learnt(study.prior, family, estimate.phi, mass)  # pyright: ignore[reportCallIssue]
     solved = push_forward(study.model, x, max_dropped=1, progress=False)
     ensemble = Ensemble(
         x,
@@ -68,7 +69,8 @@ def assemble(study: Study, data: Summary, found: list[Fitted], key: PRNGKeyArray
     if not np.allclose(final, weights, rtol=1e-6, atol=0):
         limits = _shifted(limits, family, y, weights, final)
     firsts = np.unique(np.asarray(statistics.observable), return_index=True)[1][: family.assays]
-    return Population(
+    converged: Any = np.asarray(fits)
+    return Population(  # pyright: ignore[reportCallIssue]
         ensemble=ensemble,
         data=data,
         correction=reweighting and dataclasses.replace(reweighting, ensemble=None),
@@ -77,7 +79,7 @@ def assemble(study: Study, data: Summary, found: list[Fitted], key: PRNGKeyArray
         subjects=np.asarray(subjects),
         limits=_in_units(limits, family, guesses, firsts),
         verdict=GoodnessOfFit(
-            estimate.chi2, estimate.dof, estimate.p_value, estimate.residuals, np.asarray(fits)
+            estimate.chi2, estimate.dof, estimate.p_value, estimate.residuals, converged
         ),
         labels=tuple(labels),
         observables=tuple(study.observables[: family.assays]),

@@ -18,8 +18,9 @@ def with_components(study: Study, fitted: Fitted, wanted: int | None) -> Fitted:
     price = math.log(float(np.max(study.statistics.count)))
     while fitted.family.components < (wanted or MOST_COMPONENTS):
         now = fitted.estimate
-        # No split can gain more than the χ² that is in excess.
-        if wanted is None and now.chi2 - now.dof < price:
+        # Subpopulations show as misfit, or as an input whose shape was bent far to mimic them.
+        bent = np.sum(fitted.family.split(now.phi).shape ** 2, 0).max()
+        if wanted is None and max(now.chi2 - now.dof, bent) < price:
             break
         split = _split(study, fitted)
         # A further component has a location for each input, and a share.

@@ -18,6 +18,7 @@ _EDGE = 1.0
 # The 90% point of χ² with one degree of freedom.
 _SPANNED = 2.706
 _MOST_NAMED = 5
+AT_EDGE = "The population is at an edge of the prior for"
 
 
 def left_open(solutions: Sequence[Candidate], names: Sequence[str]) -> list[str]:
@@ -54,7 +55,7 @@ def left_open(solutions: Sequence[Candidate], names: Sequence[str]) -> list[str]
                 free[varying][confounded],
                 " If you know the noise, state it.",
             ),
-            ("The population is at an edge of the prior for", free[at_edge], ""),
+            (AT_EDGE, free[at_edge], " Widen its range, unless that is a true limit."),
         )
         if len(inputs)
     ]

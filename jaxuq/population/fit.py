@@ -15,6 +15,7 @@ from jaxuq.models.base import ModelLike, as_model
 from jaxuq.moments.fit import FitError, InfeasibleError
 from jaxuq.population.assemble import assemble
 from jaxuq.population.components import MOST_COMPONENTS, with_components
+from jaxuq.population.doubts import AT_EDGE
 from jaxuq.population.intervals import linearised, standard_errors
 from jaxuq.population.readings import READINGS_PER_BIN, from_readings
 from jaxuq.population.result import Population
@@ -71,7 +72,8 @@ def fit_population(
     population = assemble(study, data, _search(study, family, starts, components), key)
     if throw and not population.converged:
         failure = InfeasibleError if population.p_value < LEAST_P_VALUE else FitError
-        raise failure(population.doubts[0], population)  # pyright: ignore[reportArgumentType]
+        message = [population.doubts[0], *(d for d in population.doubts if d.startswith(AT_EDGE))]
+        raise failure(" ".join(message), population)  # pyright: ignore[reportArgumentType]
     return population
 
 
@@ -111,7 +113,7 @@ def _prepare(
 def _nodes_for(statistics: Statistics, inputs: int) -> int:
     """Enough that the error of the averages is far below that of the data."""
     n = float(np.max(statistics.count))
-    return 512 << (n > 4096) + (n > 200 or inputs > 12)
+    return 2048 if n > 4096 else 1024 if n > 200 or inputs > 12 else 512
 
 
 def _first_guess_of_noise(data: Summary, observables: np.ndarray) -> np.ndarray:
@@ -130,6 +132,7 @@ def _search(
     """The best fit, and then the distinct ones that fit about as well."""
 
     def fits_from(starts: list[Start], slack: float | None = None) -> Iterator[Fitted]:
+        """`slack` is the variance that is at first added to every statistic's."""
         for y, spread in starts:
             phi = family.parameters(y[None], np.full((1, len(family.varying)), spread), np.ones(1))
             if search := start(study, family, phi, slack or 0.1 * spread**2):

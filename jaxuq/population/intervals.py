@@ -96,7 +96,7 @@ def limits_of(solutions: Sequence[Candidate], subjects: float) -> Quantities:
             np.concatenate([np.fmin(a, b)[:MIDDLE], a[MIDDLE, None], np.fmax(a, b)[MIDDLE + 1 :]])
             for a, b in zip(best[:3], rival[:3], strict=True)
         ]
-        best = Quantities(*spanned, *best[3:])
+        best = Quantities._make([*spanned, *best[3:]])
     return best
 
 

@@ -24,7 +24,7 @@ def from_readings(summary: Summary) -> FromReadings | None:
     members, counts = _who(readout, subject, len(values))
     overlap = (members.T * counts) @ members
     pairs = _correlations(summary, values, subjects, overlap)
-    return FromReadings(*pairs, *_shares(summary, values), members, counts)
+    return FromReadings._make([*pairs, *_shares(summary, values), members, counts])
 
 
 def _who(readout: np.ndarray, subject: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
@@ -64,7 +64,7 @@ def _shares(summary: Summary, values: list[np.ndarray]) -> tuple[np.ndarray, ...
         bins = min(most, len(readings) // READINGS_PER_BIN)
         if bins < 3:
             continue
-        edges = np.quantile(readings, np.arange(1, bins) / bins)
+        edges = np.unique(np.quantile(readings, np.arange(1, bins) / bins))
         low, high = np.quantile(readings, [0.16, 0.84])
         width = _WIDTH * (high - low) / 2
         # Near a limit the share would depend on the value that stands in for readings beyond it.

@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from scipy.special import ndtri
 
-from jaxuq._checks import as_scalar
+from jaxuq._checks import as_scalar, is_traced
 from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
+from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.models.readouts import Readout
 from jaxuq.moments.result import MomentFit
 from jaxuq.population.intervals import MIDDLE, MOST_LEVEL, SCORES, Quantities, reach
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 # Derivatives of predictions are differences on this many nodes, moved by this share of a spread.
 _NUDGED_NODES, _NUDGE = 1024, 0.1
+# Far populations are drawn with errors this many times larger, but no larger than the prior's.
+_FAR_PAIRS, _FAR_ERRORS = 6, 5
 
 
 class GoodnessOfFit(NamedTuple):
@@ -59,6 +62,11 @@ class Population(Uncertain):
     observables: tuple[str, ...] = eqx.field(static=True)
     """Those whose noise was estimated."""
     findings: tuple[str, ...] = eqx.field(static=True)
+
+    @property
+    def _lost_nodes(self) -> bool:
+        """Whether the model may have failed on part of the learnt reference."""
+        return is_traced(self.dropped_mass) or float(self.dropped_mass) > 0
 
     @property
     def reweighting(self) -> MomentFit | None:
@@ -144,9 +152,17 @@ class Population(Uncertain):
         )
 
     def ratio(self, x: Rows) -> Float[Array, " n"]:
-        return jnp.ones(len(x), x.dtype) if self.reweighting is None else self.reweighting.ratio(x)
+        if self.reweighting is not None:
+            return self.reweighting.ratio(x)
+        if not self._lost_nodes:
+            return jnp.ones(len(x), x.dtype)
+        if self.ensemble.model is None:
+            raise ValueError("This needs to find where the model fails. Pass `model=` to `load`.")
+        return evaluate(self.ensemble.model, x)[1].astype(x.dtype) / (1 - self.dropped_mass)
 
     def _sample(self, key: PRNGKeyArray, n: int) -> Rows:
+        if self.reweighting is None and self._lost_nodes:
+            return super()._sample(key, n)
         return (self.reweighting or self.prior).sample(key, n)
 
     def nudged(self, level: float) -> list[Nudged]:
@@ -165,12 +181,12 @@ class Population(Uncertain):
             f"{kinds} fitted to {len(self.labels)} statistics: χ² = {float(self.chi2):.4g}, "
             f"p = {float(self.p_value):.2g}. Intervals are 90%."
         )
-        shown = [self.table()]
+        shown: list[Any] = [self.table()]
         if (correlations := self.correlations()).size:
             clear = correlations.correlation_low * correlations.correlation_high > 0
             shown.append(correlations if len(correlations) <= 6 else correlations[clear])
         shown += [self.subpopulations()] * (self.components > 1) + [self.noise()]
-        tables = [_as_text(frame) for frame in shown if len(frame)]  # pyright: ignore
+        tables = [_as_text(frame) for frame in shown if len(frame)]
         return Report(headline, tables, [*self.findings, *self.data.notes])
 
 
@@ -213,14 +229,17 @@ def _as_text(frame: "pd.DataFrame") -> TextTable:
 
 
 def _nudge(solution: Candidate, z: Any) -> tuple[Any, Any, Any]:
-    """The nodes at φ and at φ ± a step along each principal axis of its uncertainty."""
+    """The fields of a `Nudged` for one standard error, along the principal axes of cov φ."""
     family, phi, roots = solution.family, solution.phi, np.asarray(solution.roots)
-    axes, lengths, _ = np.linalg.svd(np.hstack(list(roots)), full_matrices=False)
-    # Steps are long enough to average over many nodes, and short enough to stay linear.
-    y, lengths = family.nodes(phi, z[:64])[0], lengths / 10
-    moves = family.nodes(phi + (axes * lengths).T, z[:64])[0] - y
+    axes, errors, _ = np.linalg.svd(np.hstack(list(roots)), full_matrices=False)
+    # Steps are long enough to average over many nodes, and short enough to stay linear. A trial
+    # step of a tenth of an error shows how far the nodes move, in spreads.
+    y, trial = family.nodes(phi, z[:64])[0], errors / 10
+    moves = family.nodes(phi + (axes * trial).T, z[:64])[0] - y
     sizes = np.sqrt(np.mean(moves**2, 1)) / np.where(np.ptp(y, 0) > 0, y.std(0), 1)
-    lengths = np.minimum(lengths * _NUDGE / np.maximum(sizes.max(1), 1e-20), _NUDGE)
+    lengths = np.minimum(trial * _NUDGE / np.maximum(sizes.max(1), 1e-20), _NUDGE)
     steps = (axes * lengths).T
-    y, weights = family.nodes(phi + np.vstack([0 * phi, steps, -steps]), z)
+    draws = np.random.default_rng(0).normal(size=(_FAR_PAIRS, len(errors)))
+    far = (draws * np.minimum(_FAR_ERRORS * errors, 1)) @ axes.T
+    y, weights = family.nodes(phi + np.vstack([0 * phi, steps, -steps, far, -far]), z)
     return family.coordinates.to_x(y), weights, axes.T @ roots / (2 * lengths[:, None])

@@ -41,7 +41,7 @@ class Fitted(NamedTuple):
         return Candidate(self.family, estimate.phi, estimate.roots * factor**0.5, excess)
 
 
-def start(study: Study, family: Family, phi: np.ndarray, slack: float) -> Search | None:
+def start(study: Study, family: Family, phi: Any, slack: float) -> Search | None:
     """None if the model fails on most of the population at `phi`."""
     first = _linearised(study, family, phi, slack)
     return (
@@ -63,7 +63,8 @@ def finish(study: Study, family: Family, search: Search) -> Fitted:
 
 
 def _linearised(study: Study, family: Family, phi: Any, slack: Any) -> Local | None:
-    statistics, (y, weights) = study.statistics, family.nodes(phi, study.z)
+    statistics: Any = study.statistics  # Its methods are annotated for JAX, and get NumPy here.
+    y, weights = family.nodes(phi, study.z)
     law, noise = family.law(phi), family.split(phi).noise
     assay = statistics.noisy(noise)
     # The features bend over about one spread, so differences must span much less.

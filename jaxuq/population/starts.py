@@ -26,7 +26,8 @@ def find_starts(study: Study, pilot: Ensemble, varying: tuple[int, ...]) -> list
     position, scale, mean = map(
         np.asarray, (statistics.position, statistics.scale, statistics.mean)
     )
-    # One individual's outputs differ from the population's mean by about half the variance.
+    # Outputs are compared as asinh(u / SD), on which scale an individual has about this variance.
+    # The typical individual's outputs differ from the population's mean by about half of it.
     variance = 1 / (1 + (mean / scale) ** 2)
     n, floor = (np.asarray(part)[: mean.size] for part in (statistics.count, statistics.floor))
     error = np.sqrt(variance / n + (variance / 2) ** 2 + floor**2)
@@ -46,14 +47,12 @@ def find_starts(study: Study, pilot: Ensemble, varying: tuple[int, ...]) -> list
     y = np.asarray(coordinates.to_y(x))  # pyright: ignore[reportArgumentType]
     ranked = np.argsort(np.sum(misfits(u) ** 2, 1))
     # The best nodes, and then ever more scattered ones.
-    y = y[
-        ranked[
-            (np.linspace(0, 0.8, _STARTS) ** 3 * len(y) + np.arange(_STARTS)).astype(int) % len(y)
-        ]
-    ]
+    ranks = np.linspace(0, 0.8, _STARTS) ** 3 * len(y) + np.arange(_STARTS)
+    y = y[ranked[ranks.astype(int) % len(y)]]
     (cost, misfit, jacobian), damping = linearised(y), np.full(_STARTS, 1e-2)
     for _ in range(_MAX_STEPS):
         gradient = np.einsum("smd,sm->sd", jacobian, misfit)
+        # An input at a bound is held there while the cost falls outwards.
         held = (y <= lower) & (gradient > 0) | (y >= upper) & (gradient < 0)
         free, gradient = jacobian * ~held[:, None], gradient * ~held
         ridge = (damping * cost + 1e-9)[:, None, None] * np.eye(y.shape[1])

@@ -65,7 +65,8 @@ def statistics_of(
         summary.target[of_pair],
         xp.asarray(edge_of),
         summary.threshold[of_edge],
-        _PUBLISHED_WIDTH * scale[edge_of],
+        _PUBLISHED_WIDTH
+        * _sd_near(summary.threshold[of_edge], summary.mean[edge_of], scale[edge_of]),
         xp.where(above, 1 - summary.target[of_edge], summary.target[of_edge]),
     )
     if extra is not None:
@@ -87,13 +88,13 @@ def statistics_of(
         both = xp.concatenate([of_means, errors[of_variance] / scale[varied] ** 2])
         return xp.pad(both, (0, len(count) - len(both)))
 
-    # Readings that are all equal, such as zeros at t = 0, fix a mean loosely and a variance not.
+    # Readings that are all equal, such as zeros at t = 0, fix a mean loosely and nothing else.
     silent = ~spread[varied] | (summary.n[varied] == 1)
     guard = [
         xp.where(spread, 0.03, 1) * on_our_scale(summary.sigma)[:size] + model_error,
         xp.where(silent, 1e6, 0),
         0 * correlation,
-        0.5 / summary.n[edge_of],
+        xp.where(spread[edge_of], 0.5 / summary.n[edge_of], 1e6),
     ]
     guard = xp.concatenate(guard).astype(dtype)
     # Fisher's z has about this error, and a share at most half of it.
@@ -116,6 +117,7 @@ def statistics_of(
         edge_of=edge_of,
         edge=edge,
         width=width,
+        counted=xp.arange(len(edge)) < len(of_edge),
         errors=on_our_scale(summary.sigma) + guard + of_extras,
         observed=xp.concatenate(observed),
         count=count,
@@ -125,6 +127,13 @@ def statistics_of(
         guard=guard,
         overlaps=overlaps,
     )
+
+
+def _sd_near(edge: Any, mean: Any, sd: Any) -> Any:
+    """The scale on which readings vary near `edge`: for a lognormal law, edge times the log-SD."""
+    xp = library(edge)
+    log_sd = xp.sqrt(xp.log1p((sd / xp.maximum(abs(mean), sd / 10)) ** 2))
+    return xp.where(edge * xp.sign(mean) > 0, xp.clip(abs(edge) * log_sd, sd / 50, sd), sd)
 
 
 def _overlaps(

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq._arrays import library
-from jaxuq.data.assay import Assay
+from jaxuq.data.assay import Assay, chance_at_most, safe_root
 from jaxuq.data.spread import log_chi2_moments
 
 Outputs = Float[Array, "n q"]
@@ -27,6 +27,7 @@ LEAST_VARIANCE, MOST_CORRELATION = 1e-8, 0.9999
 # In measured SDs. Fourth powers of this still fit in float32.
 _FURTHEST = 1e6
 _FEWEST_SIMULATED = 2048
+_TAIL_RIDGE = 5
 
 
 class Moments(NamedTuple):
@@ -52,6 +53,8 @@ class Statistics(eqx.Module):
     edge_of: Int[Array, " edges"]
     edge: Float[Array, " edges"]
     width: Float[Array, " edges"]
+    counted: Bool[Array, " edges"]
+    """Whether the measured share is a plain count, as a published one is, and not smoothed."""
     observed: Values
     errors: Values
     """Their standard errors, as far as the data alone tell."""
@@ -126,9 +129,11 @@ class Statistics(eqx.Module):
         """
         xp, copies = library(u), len(normal) // len(u)
         readings = assay.read(xp.tile(u[:, self.position], (copies, 1)), normal)
-        features = self._features(readings, 0, (self.edge - readings[:, self.edge_of]) / self.width)
+        to_edges = (self.edge - readings[:, self.edge_of]) / self.width
+        to_edges = xp.where(self.counted, xp.where(to_edges < 0, -_FURTHEST, _FURTHEST), to_edges)
+        features = self._features(readings, 0, to_edges)
         simulated = xp.tile(weights, copies) / copies
-        centred = (features - xp.matmul(simulated, features)) * simulated[:, None] ** 0.5
+        centred = (features - xp.matmul(simulated, features)) * safe_root(simulated)[:, None]
         influence = self.first_order(moments, centred)
         product = xp.matmul(influence.T, influence)
         own = xp.diag(product) + float(xp.finfo(product.dtype).tiny) ** 0.2
@@ -146,9 +151,42 @@ class Statistics(eqx.Module):
         together = (readout == readout[:, None]) * xp.sqrt(excess * excess[:, None])
         # Terms of order 1/n fill the directions in which the statistics do not vary to first order.
         second_order = (0.2 / self.count + 1e-4) * variance * (1 + excess) + self.guard**2
+        second_order += (2 * self._error_of_smoothing(u, weights, assay, moments)) ** 2
+        # The ridge, a share of each variance, keeps the weights from trusting those directions.
         ridge = 0.3 / self.count + 0.5 * len(own) * xp.sum(simulated**2) ** 1.5 + 2e-3
+        ridge += self._ridge_for_tails(readings, simulated, len(u))
         covariances = covariance * (self.overlaps + together) + xp.diag(second_order)
         return bias, covariances, ridge * variance * (1 + excess)
+
+    def _ridge_for_tails(self, readings: Any, weights: Weights, nodes: int) -> Values:
+        """The share of its variance that is added to each correlation and to its two variances.
+
+        Some contrasts among these are nearly exact to first order. With heavy tails a few readings,
+        or a few nodes, upset them by about kurtosis / n, which would pass for a subpopulation.
+        """
+        xp, (a, b) = library(readings), self.pairs
+        if not a.size:
+            return xp.zeros_like(self.count)
+        scores = xp.clip((readings - self.mean) / self.scale, -_FURTHEST, _FURTHEST)
+        squares = (scores - xp.matmul(weights, scores)) ** 2 + LEAST_VARIANCE
+        kurtosis = xp.matmul(weights, (squares / xp.matmul(weights, squares)) ** 2)
+        paired = xp.isin(xp.arange(self.mean.size), self.pairs)
+        excess = xp.maximum(kurtosis - 3, 0) * paired
+        each = xp.concatenate([excess[self.varied], xp.maximum(excess[a], excess[b])])
+        each = xp.pad(each, (self.mean.size, self.edge.size))
+        return _TAIL_RIDGE * each / xp.minimum(self.count, nodes)
+
+    def _error_of_smoothing(
+        self, u: Outputs, weights: Weights, assay: Assay, moments: Moments
+    ) -> Values:
+        """How far each predicted share, which is smoothed, lies from the count that was measured.
+
+        It is negligible unless the readings pile up near the edge, as against a ceiling.
+        """
+        xp, u = library(u), u[:, self.position]
+        below = chance_at_most(self.edge, u[:, self.edge_of], assay.variance(u)[:, self.edge_of])
+        errors = xp.where(self.counted, xp.matmul(weights, below) - moments.share, 0)
+        return xp.pad(errors, (len(self.observed) - self.edge.size, 0))
 
     def simulated_shape(self, rows: int) -> tuple[int, int]:
         return rows * -(-_FEWEST_SIMULATED // rows), self.mean.size

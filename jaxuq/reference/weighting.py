@@ -187,6 +187,7 @@ def _linearised(nodes: Weighted, phi: Vector, slack: Any, shift: Shift | None) -
     # A population's mean follows the location only as far as the bounds let it.
     by_mean = jnp.linalg.solve(family.coordinates.factor.T, local.standardised[:, :size].T).T
     by_mean /= jnp.clip(kept, 0.02, 1)
+    # The share of each location's prior variance that the data leave, diag (AᵀA + I)⁻¹.
     root = jnp.linalg.qr(jnp.vstack([by_mean, jnp.eye(size, dtype=phi.dtype)]))[0][-size:]
     unknown = jnp.sum(root**2, 1)
     centre = _at_spreads(family, USUAL_SPREAD * (_wide(family) / USUAL_SPREAD) ** (unknown**2))

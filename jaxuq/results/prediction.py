@@ -29,14 +29,15 @@ class Range(NamedTuple):
 
 
 class Nudged(NamedTuple):
-    """A population's nodes, then those after a step along each of k axes, then after a step back.
+    """Populations near a fitted one, from which a statistic's uncertainty is found by differences.
 
-    Under each design of the study, an interval reaches as far as the norm of the k differences
-    between a statistic after a step and after a step back, times that design's matrix of `reach`.
+    In order they are the fitted one, k after a step along each axis of its uncertainty, k after a
+    step back, and a few far ones, several standard errors away. Under each design of the study, the
+    half-width of an interval is the norm of the k differences times that design's `reach`.
     """
 
-    x: Float[Array, "1+2k n d"]
-    weights: Float[Array, "1+2k n"]
+    x: Float[Array, "populations n d"]
+    weights: Float[Array, "populations n"]
     reach: Float[Array, "designs k draws"]
 
 
@@ -94,33 +95,50 @@ class Prediction(eqx.Module):
         if model is None:
             raise ValueError("`interval` needs to solve the model: pass it to `predict` or `load`.")
         estimate = np.asarray(statistic(self), float)
-        (centre, *best), *rivals = (
-            _limits(each, model, statistic) for each in result.nudged(level)
-        )
-        # The best solution's limits came from fewer nodes than the estimate.
-        limits = [np.add(best, estimate - centre), *(rival[1:] for rival in rivals)]
+        best, *rivals = result.nudged(level)
+        limits = [_limits(best, model, statistic, estimate)]
+        limits += [_limits(rival, model, statistic) for rival in rivals]
         return Range(*map(jnp.asarray, (estimate, np.min(limits, (0, 1)), np.max(limits, (0, 1)))))
 
 
-def _limits(nudged: Nudged, model: ModelLike, statistic: Callable[..., Any]) -> list[np.ndarray]:
-    """A statistic and its limits. Errors are taken as normal in its logarithm if it is positive."""
-    count, n, _ = nudged.x.shape
-    u, ok = map(np.asarray, evaluate(model, np.reshape(nudged.x, (count * n, -1))))
-    weights = np.asarray(nudged.weights) * ok.reshape(count, n).all(0)
-    weights = (weights / weights.sum(1, keepdims=True)).astype(u.dtype)
-    values = np.array(
-        [
-            statistic(Prediction(*jax.device_put((rows, mass, 0.0)), Packed(None)))
-            for rows, mass in zip(u.reshape(count, n, -1), weights, strict=True)
-        ],
-        float,
-    )
-    positive = np.all(values > 0, 0)
-    centre, *others = np.where(positive, np.log(np.where(positive, values, 1)), values)
-    ahead, behind = np.split(np.array(others), 2)
+def _limits(
+    nudged: Nudged, model: ModelLike, statistic: Callable[..., Any], estimate: Any = None
+) -> np.ndarray:
+    """The lower and upper limit about `estimate`, or else about the statistic on these nodes.
+
+    Errors are taken as normal in the logarithm of a statistic that cannot be negative, and in the
+    log-odds of one that cannot pass 1 either. The far populations show which kind it is.
+    """
+    values, axes = _statistics(nudged, model, statistic), nudged.reach.shape[1]
+    if estimate is not None:
+        values[0] = estimate
+    near, far = np.split(values, [1 + 2 * axes])
+    positive = np.all(near > 0, 0) & ~np.any(far < 0, 0)
+    share = positive & np.all(near < 1, 0) & ~np.any(far > 1 + 1e-5, 0)
+    odds = np.where(positive, near, 1) / (1 - np.where(share, near, 0))
+    centre, ahead, behind = np.split(np.where(positive, np.log(odds), near), [1, 1 + axes])
     reach = np.linalg.norm(np.tensordot(nudged.reach, ahead - behind, (1, 0)), axis=1).max(0)
-    limits = centre, centre - reach, centre + reach
-    return [np.where(positive, np.exp(np.where(positive, limit, 0)), limit) for limit in limits]
+    limits = np.concatenate([centre - reach, centre + reach])
+    odds = np.exp(np.where(positive, limits, 0))
+    return np.where(positive, odds / (1 + np.where(share, odds, 0)), limits)
+
+
+def _statistics(nudged: Nudged, model: ModelLike, statistic: Callable[..., Any]) -> np.ndarray:
+    """The statistic of each population; NaN for a far one on which the model always fails."""
+    (count, n, _), near = nudged.x.shape, 1 + 2 * nudged.reach.shape[1]
+    u, ok = map(np.array, evaluate(model, nudged.x.reshape(count * n, -1)))
+    ok = ok.reshape(count, n)
+    # Differences must be taken on the same nodes.
+    ok[:near] = ok[:near].all(0)
+    weights = np.asarray(nudged.weights) * ok
+    with np.errstate(invalid="ignore"):
+        weights = (weights / weights.sum(1, keepdims=True)).astype(u.dtype)
+    zero = jax.device_put(0.0)
+    values = [
+        statistic(Prediction(jax.device_put(rows), jax.device_put(mass), zero, Packed(None)))
+        for rows, mass in zip(u.reshape(count, n, -1), weights, strict=True)
+    ]
+    return np.array(values, float)
 
 
 def predict(
@@ -133,7 +151,7 @@ def predict(
     """
     if not isinstance(result, Distribution):
         raise TypeError(f"`result` must be a fit or an inversion, not a {type(result).__name__}.")
-    source = Packed((result, model)) if isinstance(result, Uncertain) else Packed(None)
+    source: Packed[Any] = Packed((result, model) if isinstance(result, Uncertain) else None)
     if model is None:
         return Prediction(result.ensemble.u, result.weights, result.dropped_mass, source)
     x, weights = result.ensemble.x, result.weights
