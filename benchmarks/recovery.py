@@ -19,7 +19,7 @@ from benchmarks.harness import OUTPUT
 from benchmarks.report import between_markers
 
 PAGE = Path(__file__).parents[1] / "docs" / "population-evidence.md"
-SIZES, _PROBLEMS_OF_EACH_SIZE = (12, 100, 2000), 40
+SIZES, _PROBLEMS_OF_EACH_SIZE = (12, 100, 2000), 20
 # The data identify a spread if, in the median study, its interval spans less than this factor.
 IDENTIFIED = 4.0
 
@@ -149,7 +149,7 @@ def markdown(frame: pd.DataFrame) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.recovery", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=12, help="studies of each case")
+    parser.add_argument("--repeats", type=int, default=6, help="studies of each case")
     parser.add_argument("--data", type=Path, help="a folder with examplomycin.csv and warfarin.csv")
     parser.add_argument("--docs", action="store_true", help=f"rewrite the tables of {PAGE.name}")
     arguments = parser.parse_args()

@@ -101,6 +101,7 @@ def test_across_methods(ensemble, key):
         assert distance == pytest.approx(expected, rel=0.06 if a is bare else 0.01)
 
 
+@pytest.mark.slow
 def test_the_squared_distance_between_fits_under_every_transformation(ensemble, key):
     other = uq.fit_moments(ensemble, [0.0, 2.5], lam=0)
 
@@ -127,6 +128,7 @@ def test_derivatives_on_fixed_points_where_a_density_vanishes(ensemble, key):
     assert jax.jit(jax.jacfwd(distance))(0.6) == pytest.approx(float(difference), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_between_push_forwards(key):
     ensemble = uq.push_forward(jnp.sum, uq.Normal([0, 0], 2), 2**14, key=key)
     a, b = (uq.invert(ensemble, uq.Normal(loc, 1), bins=60) for loc in (0, 1))

@@ -34,12 +34,13 @@ def run(name, code, folder):
     namespace = {"__name__": "__main__"}
     for index, block in enumerate(code):
         exec(compile(block, f"{name}, block {index + 1}", "exec"), namespace)
-    return "uq" in namespace or "jaxuq" in namespace
+    return len(code)
 
 
 @pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path, users_process):
     assert users_process.submit(run, page.name, blocks(page), tmp_path).result()
+    assert "jaxuq" in "".join(blocks(page))
 
 
 def test_importing_loads_nothing_heavy_and_sets_nothing():

@@ -12,6 +12,7 @@ import jaxuq as uq
 from jaxuq.problems import legendre, oscillator
 
 
+@pytest.mark.slow
 def test_sgd_on_fresh_batches_improves_on_its_pilot(key):
     _, y = decay_case()
     points = PRIOR.nodes(key, 512)

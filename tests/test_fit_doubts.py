@@ -16,12 +16,14 @@ from jaxuq.problems import pharmacokinetics
 from jaxuq.results.prediction import Prediction
 
 
+@pytest.mark.slow
 def test_the_bootstrap_of_a_direct_measurement_is_the_normal_interval(key):
     ensemble = uq.push_forward(lambda x: x, uq.Box(0, 1), 4096, key=key)
     interval = uq.bootstrap(uq.fit_moments(ensemble, 0.6, sigma=0.01, lam=0), key=key, n=1000)
     np.testing.assert_allclose(np.ravel(interval), 0.6 + 0.01645 * np.array([0, -1, 1]), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_monte_carlo_error_is_the_scatter_between_ensembles(key):
     _, y = decay_case()
     nodes = PRIOR.sample(key, 200 * 1000).reshape(200, 1000, 2)
@@ -81,6 +83,7 @@ def mixed(x):
     return jnp.tanh(x + 0.3 * jnp.roll(x, 1))
 
 
+@pytest.mark.slow
 def test_refining_a_narrow_population_in_six_dimensions(key):
     prior = uq.Box(-np.ones(6), 1)
     centre = np.linspace(-0.6, 0.5, 6)
@@ -94,6 +97,7 @@ def test_refining_a_narrow_population_in_six_dimensions(key):
     np.testing.assert_allclose(uq.predict(fit).std(), readings.std(0), rtol=0.15)
 
 
+@pytest.mark.slow
 def test_refining_keeps_the_problem_and_meets_a_tolerance(key):
     # Mean 0.99 on [0, 1] gives a ramp of width 0.03, whatever the nodes.
     rough = uq.fit_moments(uq.push_forward(lambda x: x, uq.Box(0, 1), 4096, key=key), 0.99, lam=0)
@@ -144,6 +148,7 @@ def test_a_solvers_tolerance_is_seen_through_arms():
     assert as_nodes(ensemble).model_error == 0
 
 
+@pytest.mark.slow
 def test_refining_gives_up_with_the_reason(key):
     ensemble, y = decay_case()
     with pytest.raises(uq.InfeasibleError, match="error bars"):

@@ -59,7 +59,7 @@ def test_every_fit_is_the_float64_fit(ensemble):
 
 def test_rounding_passes_neither_for_a_fit_nor_for_bad_data(ensemble):
     for seed in range(12):
-        fit = uq.fit_moments(ensemble, study(seed, (100, 300, 1000)[seed % 3]))
+        fit = uq.fit_moments(ensemble, study(seed, (100, 300, 1000)[seed % 3]), reference="prior")
         assert 0.99 * 24 < fit.chi2 < 2 * 24
     unreachable = uq.Summary(ensemble.u[0] + 1e4, 1e3, 10, relative_noise=0.08)
     assert uq.fit_moments(ensemble, unreachable, throw=False).status == uq.Status.INCONSISTENT

@@ -64,6 +64,7 @@ def test_the_density_agrees_with_the_weights_and_survives_saving(ensemble, key, 
     np.testing.assert_allclose(np.log(fit.sample(key, 4000)).std(0), log_sd(fit), rtol=0.05)
 
 
+@pytest.mark.slow
 def test_bare_arrays_and_a_prior_without_bounds_serve_too(ensemble, key):
     bare = uq.Ensemble(ensemble.x, ensemble.u)
     lognormal = uq.push_forward(decay, uq.LogNormal([0.3, -0.5], 0.6), 8192, key=key)

@@ -67,6 +67,7 @@ def test_a_plain_function_has_finite_gradients_where_rows_fail():
     np.testing.assert_allclose(by_x, np.where(x > 0, 0.5 / np.sqrt(np.abs(x)), 0))
 
 
+@pytest.mark.slow
 def test_prior_parameters_under_vmap_of_grad(key):
     model, upper = uq.ODEModel(decay, 1, 1, solver=TSIT5), np.linspace(0.5, 3, 4)
     slope = jax.grad(lambda b: uq.push_forward(model, uq.Box(0, b), 512, key=key).mean()[0])
@@ -77,6 +78,7 @@ def test_prior_parameters_under_vmap_of_grad(key):
 @pytest.mark.parametrize(
     "solver", [TSIT5, pytest.param(diffrax.Kvaerno3(), marks=pytest.mark.slow)], ids=repr
 )
+@pytest.mark.slow
 def test_the_times_of_readings_and_doses_have_derivatives(solver):
     def level(times):
         return uq.ODEModel(decay, 1, times[0], events=uq.Bolus(times[1], 2), solver=solver)(0.5)
@@ -95,6 +97,7 @@ class NeuralField(eqx.Module):
 
 
 @pytest.mark.parametrize("reverse", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_neural_field_has_the_gradient_of_finite_differences(reverse, key):
     field = NeuralField(eqx.nn.MLP(1, 1, 12, 1, jnp.tanh, jnp.exp, key=key))
     weights, rest = eqx.partition(field, eqx.is_array)

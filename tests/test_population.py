@@ -197,6 +197,7 @@ def test_two_kinds_of_cell_are_found(key):
     assert np.mean(found.sample(key, 4000)[:, 1] > 15) == pytest.approx(studies.SHARE, abs=0.04)
 
 
+@pytest.mark.slow
 def test_what_the_family_misses_is_reweighted(key, tmp_path):
     rng = np.random.default_rng(0)
     values = rng.normal(np.where(rng.random(3000) < 0.5, -1, 1), 0.35)

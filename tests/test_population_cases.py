@@ -113,3 +113,12 @@ def test_a_learnt_reference_has_a_gradient_where_nodes_have_no_weight(ensemble_w
     # Levels are inversely proportional to the volume.
     value, slope = jax.value_and_grad(volume)(1.0)
     np.testing.assert_allclose(slope, -value, rtol=0.03)
+
+
+@pytest.mark.slow
+def test_a_learnt_reference_is_reweighted_to_meet_a_constraint(ensemble_with_failures):
+    data = as_means(readings(100, 0.25), relative_noise=0.1)
+    highest = float(data.mean[0] - 2 * data.sigma[0])
+    constraint = uq.Bounds(upper=np.where(TIMES == 0, highest, np.inf))
+    found = uq.fit_moments(ensemble_with_failures, data, constraint=constraint)
+    assert found.predicted[0] == pytest.approx(highest, rel=1e-3)

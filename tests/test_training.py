@@ -42,7 +42,7 @@ def test_a_neural_term_is_recovered_from_aggregate_data(key):
     summary = uq.Summary(readings.mean(0), readings.std(0), 1000)
     nodes = uq.Box(0.5, 4.0).nodes(key, 64)
     field = Decay(eqx.nn.MLP(1, 1, 8, 1, jnp.tanh, key=key))
-    optimiser = optax.adam(optax.cosine_decay_schedule(0.05, 150), b2=0.9)
+    optimiser = optax.adam(optax.cosine_decay_schedule(0.05, 300), b2=0.9)
 
     @eqx.filter_jit
     def step(field, state):
@@ -59,7 +59,7 @@ def test_a_neural_term_is_recovered_from_aggregate_data(key):
 
     assert error(field) > 0.3
     state = optimiser.init(eqx.filter(field, eqx.is_array))
-    for _ in range(150):
+    for _ in range(300):
         field, state = step(field, state)
     print(f"largest relative error of the rate {error(field):.3f}")
     assert error(field) < 0.05

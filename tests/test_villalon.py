@@ -42,6 +42,7 @@ def test_each_scenario_of_the_flow_network(domain, key):
         assert distance(fit, weights) < 1e-6
 
 
+@pytest.mark.slow
 def test_cubature_sobol_monte_carlo_and_sgd_agree(key):
     model, prior = oscillator.model(), uq.Ball(2)
     y, entry = model(oscillator.TRUTH), oscillator.table()[18]

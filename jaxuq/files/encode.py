@@ -78,7 +78,7 @@ class _Encoder:
 def _without_code(model: Any) -> Any:
     """Keep which outputs were selected, so that `load` takes the whole model."""
     if isinstance(model, Selected):
-        return Selected(_without_code(model.model), model.columns)
+        return Selected(_without_code(model.model), model.columns, model.among)
     return NOT_GIVEN
 
 

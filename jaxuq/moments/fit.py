@@ -15,7 +15,7 @@ from jaxuq._checks import as_scalar, as_vector, is_traced, require
 from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.moments.arguments import as_settings, as_terms
-from jaxuq.moments.choose import Discrepancy, LamRule
+from jaxuq.moments.choose import Discrepancy, LamRule, most_chi2
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.diagnosis import failure
 from jaxuq.moments.kernel import Outcome, Score, fit_kernel
@@ -151,17 +151,22 @@ class Fitter:
         """Learn the reference. Reweight it at `lam`, or by default only if it does not fit."""
         labels = labels_of(self.ensemble, terms)
         reference, as_learnt = learn(self.nodes, terms.without_readings(), labels, shift)
-        stands = (reference.fits if lam is None else lam == np.inf) & (terms.constraint is None)
+        stands, kept = reference.fits if lam is None else lam == np.inf, as_learnt
 
-        def reweighted() -> Outcome:
+        def reweighted_at(setting: Any) -> Outcome:
             nodes = self.nodes._replace(weights=as_learnt.weights)
-            setting = Discrepancy() if lam is None else lam
             return self._solve(nodes, terms, setting, None, lambda outcome: outcome)
 
+        if terms.constraint is not None:
+            # At λ = ∞ the reference moves only as far as the constraint requires.
+            kept = reweighted_at(as_learnt.lam)
+            within = kept.chi2 <= jnp.maximum(most_chi2(terms), 1.01 * as_learnt.chi2)
+            stands &= within & (kept.status == Status.CONVERGED)
+        reweighted = partial(reweighted_at, Discrepancy() if lam is None else lam)
         if is_traced(stands):
-            outcome = jax.lax.cond(stands, lambda: as_learnt, reweighted)
+            outcome = jax.lax.cond(stands, lambda: kept, reweighted)
         else:
-            outcome = as_learnt if stands else reweighted()
+            outcome = kept if stands else reweighted()
         return self._result(terms, Discrepancy(learnt=True), outcome, reference)
 
     def _solve(

@@ -55,7 +55,7 @@ class Prediction(eqx.Module):
     u: Float[Array, "n q"]
     weights: Float[Array, " n"]
     dropped_mass: Float[Array, ""]
-    _source: Packed[tuple[Distribution, ModelLike | None] | None]
+    _source: Packed[tuple[Distribution, ModelLike | None] | None] = Packed(None)
 
     def mean(self) -> Float[Array, " q"]:
         """The population's mean of each output."""
