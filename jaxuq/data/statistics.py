@@ -128,7 +128,7 @@ def summarise(
     # Replicates are moved onto one mean, since the variances are those within them.
     beyond = (value < lower[group]) | (value >= upper[group])
     value = np.where(beyond, value, mean[group] + deviation)
-    readings = jax.device_put(Readings(value, *np.array([group, groups.subject], np.int32)))
+    readings = jax.device_put(Readings(value, *np.array([group, groups.subject], np.int32)))  # pyright: ignore[reportArgumentType]
     summary = summary._replace(influence=influence, readings=readings, linked=groups.linked)
     return summary._replace(same_subjects=_same_subjects(groups)) if groups.linked else summary
 
@@ -233,7 +233,7 @@ def _with_replicate_errors(
 ) -> Summary:
     """Raise each standard error to what the scatter of the replicates' `estimate`s implies."""
     target, size = np.asarray(summary.target, float), len(summary.columns)
-    assert summary.rows is not None
+    assert summary.rows is not None and summary.least_sigma is not None
     kinds = [(c.kind, summary.rows[c.group].name) for c in summary.columns]
     family = np.array(list(map({kind: i for i, kind in enumerate(set(kinds))}.get, kinds)))
     scale = np.where([c.kind in ("mean", "variance") for c in summary.columns], target, 1)

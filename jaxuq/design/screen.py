@@ -60,7 +60,7 @@ def screen(
         live = min(per_call, len(firsts) - call * per_call)
         arrays: Any = J[taken % n], share, tiles[0][call], tiles[1][call], np.int32(live)
         with jax.enable_x64(x64):  # A thread does not inherit its parent's context.
-            return np.asarray(_score_tiles(*arrays, wanted, unit_rows, harmonic, dtype, on_cpu))
+            return np.asarray(_score_tiles(*arrays, wanted, unit_rows, harmonic, dtype, on_cpu))  # pyright: ignore[reportCallIssue]
 
     sums = np.zeros((calls, per_call, len(wanted), _PREFIXES, _CANDIDATES))
     jobs = [(call, start) for call in range(calls) for start in range(0, n, chunk)]

@@ -226,7 +226,7 @@ def _accurately(
     block = min(max(1, 2**15 // each), 1 << (len(subsets) - 1).bit_length())
     blocks = np.resize(subsets, (-(-len(subsets) // block), block, subsets.shape[1]))
     scores = [
-        np.asarray(averages(J[:, block].swapaxes(0, 1), weights, *criterion[1:]))
+        np.asarray(averages(J[:, block].swapaxes(0, 1), weights, *criterion[1:]))  # pyright: ignore[reportArgumentType]
         for block in blocks
     ]
     return np.hstack(scores)[:, : len(subsets)]

@@ -135,7 +135,7 @@ def _owners(ensemble: Ensemble, across: Span, up: Span) -> np.ndarray:
     points = as_floats(points.reshape(-1, 2), "points")
     inside = np.isfinite(prior.log_prob(points))
     sites, nodes = sites_of(prior, ensemble.x)
-    cells = nearest(sites, np.clip(np.nan_to_num(prior.to_unit(points)), 0, 1))
+    cells = nearest(sites, np.clip(np.nan_to_num(prior.to_unit(points)), 0, 1))  # pyright: ignore[reportArgumentType]
     return np.where(inside, np.asarray(nodes)[np.ravel(cells)], -1).reshape(_PIXELS, _PIXELS)
 
 
