@@ -107,7 +107,7 @@ class MomentFit(Distribution):
     def training_loss(self) -> Scalar:
         """What to minimise over a model's own parameters, however λ was set.
 
-        With a learnt reference it is half the least penalised χ² of any normal population.
+        With a learnt reference it is half the least penalised χ² of any near-normal population.
         Otherwise it is `objective` at a λ that does not move with the model: the one given, or 1
         where the error bars would choose it. For `TargetESS` it is the loss alone.
         """

@@ -31,6 +31,8 @@ _FEWEST_NODES = 20
 _SHARE_OF_PRIOR = 1e-3
 # Spreads in y at which a weighted prior is about the prior itself, with and without bounds.
 _WIDE, _WIDE_WITHOUT_BOUNDS = 3.0, 0.95
+# Beforehand, the SD of an input's skewness and that of its excess kurtosis.
+_SKEWNESS, _KURTOSIS = 0.5, 1.0
 
 
 class Reference(eqx.Module):
@@ -103,7 +105,7 @@ def learn(nodes: Weighted, shift: Shift | None = None) -> tuple[Reference, Weigh
 
 
 def least_cost(nodes: Weighted) -> Float[Array, ""]:
-    """The least penalised χ² of any normal reference, in error bars that the data alone set."""
+    """The least penalised χ² of any near-normal population, in error bars that the data alone set."""
     phi = _solve(_with_fixed_errors, nodes, None).phi
     local = _with_fixed_errors(nodes, phi, 0)
     return local.cost(phi, local.predicted)
@@ -197,15 +199,28 @@ def _linearised(nodes: Weighted, phi: Vector, slack: Any, shift: Shift | None) -
 
 
 def _with_fixed_errors(nodes: Weighted, phi: Vector, slack: Any) -> Local:
+    """The population may be skewed or long-tailed, or a model would be bent to make up for that.
+
+    Edgeworth's series multiplies its density by 1 + a He₃(z) / 6 + b He₄(z) / 24 for each input,
+    which moves the statistics by Sᵀ(a, b). Minimising over a and b, with the penalty a² + b² in
+    units of their SDs, is the same as adding SᵀS to the statistics' covariance.
+    """
     statistics, at = nodes.statistics, _averages(nodes, phi)[0]
     moments, variances = statistics.moments(at.features), statistics.errors**2
+    z = _log_tilt(nodes.family, phi, nodes.y)[1]
+    shapes = jnp.hstack([_SKEWNESS * z * (z**2 - 3) / 6, _KURTOSIS * (z**4 - 6 * z**2 + 3) / 24])
+    moves = matmul(shapes.T * at.weights, nodes.features - at.features)
+    unit = jax.lax.rsqrt(variances + slack)
+    # A QR factor of [S; I] is a root of SᵀS + I that does not square the condition number.
+    stacked = [statistics.first_order(moments, moves) * unit, jnp.eye(len(unit), dtype=unit.dtype)]
+    root = jnp.linalg.qr(jnp.vstack(stacked), "r")
     return Local(
         phi=phi,
         predicted=statistics.values(moments),
         jacobian=statistics.first_order(moments, at.slopes).T,
         expected=statistics.observed,
         covariances=jnp.broadcast_to(jnp.diag(variances), statistics.overlaps.shape),
-        whitener=jnp.diag(jax.lax.rsqrt(variances + slack)),
+        whitener=jax.scipy.linalg.solve_triangular(root, jnp.diag(unit), trans=1),
         centre=_at_spreads(nodes.family, jnp.minimum(_wide(nodes.family), 1)),
     )
 
