@@ -11,6 +11,7 @@ _DEVICE = """
 #include <cstring>
 #include <math.h>
 #define __global__
+#define __device__ static
 #define __constant__ static const
 #define __launch_bounds__(threads, blocks)
 static double __dmul_rn(double a, double b) { return a * b; }

@@ -27,6 +27,7 @@ from jaxuq.engines.fused import cache, cpu, tracing
 from jaxuq.engines.fused import solver as solver_module
 from jaxuq.engines.fused.build import build
 from jaxuq.engines.fused.cuda import CudaKernel
+from jaxuq.engines.fused.listing import Listing
 from jaxuq.engines.fused.parameters import signature_of
 from jaxuq.engines.fused.print_cuda import print_cuda
 from jaxuq.engines.fused.program import Program
@@ -203,7 +204,8 @@ def test_a_small_pivot_rejects_the_step():
     # The first pivot is 1 − hγ, although the matrix is far from singular there.
     program = Program(1)
     time, a, b = program.cells(3)
-    formulas = Formulas(time, [a, b], [a + b, -4.0 * (a + b)], [1.0, 1.0, -4.0, -4.0], [0.0, 0.0])
+    rows = [{0: 1.0, 1: 1.0}, {0: -4.0, 1: -4.0}]
+    formulas = Formulas(time, [a, b], [a + b, -4.0 * (a + b)], rows, [0.0, 0.0])
     _, estimate = rosenbrock_step(program, formulas, 0.0, program.inputs[0], [1.0, 0.0])
     program.finish(estimate.error, 0.0)
     pivots = np.array([0.5, 2e-3, 5e-4, 0, -5e-4, -2e-3])
@@ -293,7 +295,7 @@ def test_new_array_values_give_new_answers_from_the_same_kernel():
         (lambda: jnp.sin, "be an ODEModel"),
         (lambda: decay_model(solver=diffrax.Kvaerno5()), "solver is Kvaerno5"),
         (lambda: decay_model(observe=lambda ys, x: jnp.median(ys)), "`sort`"),
-        (lambda: uq.ODEModel(decay, np.ones(300), TIMES), "300 states"),
+        (lambda: uq.ODEModel(decay, np.ones(5000), TIMES), "5,000 states"),
     ],
 )
 def test_what_it_cannot_run_is_refused_with_the_reason(model, reason):
@@ -339,7 +341,9 @@ def test_no_name_of_the_users_reaches_the_source():
 
     model = uq.ODEModel(jax.jit(secret), 1.0, TIMES, observables="secret")
     program, dtype = program_of(model, 1), np.dtype(float)
-    assert "secret" not in cpu.CpuKernel(program, dtype)._source + print_cuda(program, dtype)
+    assert "secret" not in cpu.CpuKernel(program, dtype)._source + print_cuda(
+        Listing(program), dtype
+    )
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:100], lambda b: b[:-1] + b"x", lambda b: b""])
@@ -423,7 +427,9 @@ def test_cuda_source_run_on_the_host_agrees(seed, monkeypatch, tmp_path):
 @pytest.mark.parametrize(("seed", "dtype"), [(0, np.float64), (3, np.float32)])
 def test_cuda_source_compiles(seed, dtype, tmp_path):
     model, _ = generated(seed, uq.Rodas5P() if seed % 2 else None)
-    (tmp_path / "k.cu").write_text(print_cuda(program_of(model, 4, dtype), np.dtype(dtype)))
+    (tmp_path / "k.cu").write_text(
+        print_cuda(Listing(program_of(model, 4, dtype)), np.dtype(dtype))
+    )
     subprocess.run(["nvcc", "-arch=sm_90", "-ptx", "k.cu"], cwd=tmp_path, check=True)
     assert ".entry solve" in (tmp_path / "k.ptx").read_text()
 

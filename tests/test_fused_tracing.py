@@ -16,9 +16,10 @@ import pytest
 from fused_tools import cupy_on_the_host
 from jax import lax
 
-from jaxuq.engines.fused import Unsupported, cpu, elementwise, sparse
+from jaxuq.engines.fused import Unsupported, calculus, cpu, elementwise, sparse
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.cuda import CudaKernel
+from jaxuq.engines.fused.listing import Listing
 from jaxuq.engines.fused.print_cuda import print_cuda
 from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.tracing import evaluate
@@ -234,7 +235,7 @@ def test_cuda_fuses_no_product_that_reaches_a_root():
     program = Program(2)
     a, b = program.variables(list(program.inputs))
     program.finish([s.call("sqrt", 1 - s.multiply(a, b)), 1 - s.multiply(a, a)], 0.0)
-    source = print_cuda(program, np.dtype(np.float32))
+    source = print_cuda(Listing(program), np.dtype(np.float32))
     assert (source.count("__fmul_rn("), source.count(" * v")) == (1, 1)
 
 
@@ -244,7 +245,7 @@ import numpy as np
 from jaxuq.engines.fused import cpu, program
 
 large = program.Program(1)
-cells, total = large.cells(cpu.MAX_CELLS - 9), large.variable(0.0)
+cells, total = large.cells(40_000), large.variable(0.0)
 for i in large.count(0, cells.size, unroll=False):
     large.assign((cells[i], large.inputs[0]))
 for i in large.count(0, cells.size, unroll=False):
@@ -299,7 +300,7 @@ def test_a_failure_that_is_no_known_limit_is_told_apart(monkeypatch):
         (lambda x: lax.while_loop(lambda a: a < 1, lambda a: a + 1, x[0]), "while_loop"),
         (lambda x: x.at[x[0].astype(int)].set(0), "indices that are not constant"),
         (lambda x: (jax.debug.print("hello"), x), "primitive `debug"),
-        (lambda x: jnp.ones((3000, 3000)) * x[0], "too large"),
+        (lambda x: jnp.ones((4000, 4000)) * x[0], "too large"),
     ],
 )
 def test_refusals_give_the_reason(function, reason):
@@ -316,7 +317,7 @@ def test_the_zeros_of_a_jacobian_are_found():
 def test_equal_formulas_are_computed_once_and_unused_ones_never():
     program, outputs = on_scalars(lambda x: [jnp.exp(x[0] * x[1]), jnp.exp(x[1] * x[0] * x)[0]])
     program.finish(outputs, 0.0)
-    ops = [line.op for line in program.instructions]
+    ops = [line.op for line in Listing(program).instructions]
     assert (ops.count("mul"), ops.count("exp"), ops.count("load")) == (2, 2, 2)
 
 
@@ -324,18 +325,57 @@ def as_entries(matrix):
     return {(int(i), int(j)): float(matrix[i, j]) for i, j in np.argwhere(matrix)}
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_sparse_lu_matches_lapack(seed):
+@pytest.mark.parametrize("most_to_write_out", [0, 10**6])
+@pytest.mark.parametrize("seed", range(6))
+def test_sparse_lu_matches_lapack(seed, most_to_write_out, monkeypatch):
+    monkeypatch.setattr(sparse, "MOST_PRODUCTS_TO_WRITE_OUT", most_to_write_out)
     rng = np.random.default_rng(seed)
-    size = int(rng.integers(1, 25))
-    matrix = rng.normal(size=(size, size)) * (rng.random((size, size)) < rng.random())
+    size = int(rng.integers(1, 25)) if seed else 1
+    matrix = rng.normal(size=(size, size)) * (rng.random((size, size)) < rng.random() / 2)
     matrix += 2 * size * np.eye(size)
-    vector = rng.normal(size=size)
-    found = sparse.substitute(*sparse.factor(as_entries(matrix), size), vector.tolist())
-    np.testing.assert_allclose(found, np.linalg.solve(matrix, vector), atol=1e-14)
+    program, sides = Program(size), rng.normal(size=(3, size))
+    system = sparse.factorise(program, as_entries(matrix), size)
+    solutions = list(program.cells(2 * size))
+    system.solve(solutions[:size], list(program.inputs))
+    system.solve(solutions[size:], list(program.inputs), transposed=True)
+    program.finish(solutions, 0.0)
+    expected = np.vstack([np.linalg.solve(a, sides.T) for a in (matrix, matrix.T)]).T
+    np.testing.assert_allclose(
+        run(cpu.CpuKernel(program, sides.dtype), sides), expected, atol=1e-14
+    )
 
 
 def test_the_order_of_pivots_keeps_an_arrow_matrix_sparse():
     arrow = 9 * np.eye(30)
     arrow[0, 1:] = arrow[1:, 0] = 1
-    assert len(sparse.factor(as_entries(arrow), 30)[1]) == np.count_nonzero(arrow)
+    pivots = sparse.pivots_of(as_entries(arrow), 30)
+    assert sum(1 + len(p.right) + len(p.below) for p in pivots) == np.count_nonzero(arrow)
+
+
+@jax.custom_jvp
+def with_a_made_up_slope(a, b):
+    return jnp.floor(a)
+
+
+with_a_made_up_slope.defjvp(lambda p, t: (jnp.floor(p[0]), p[1] * t[0] + jnp.roll(t[1], 1)))
+
+DIFFERENTIABLE = {
+    **{name: f for name, f in FUNCTIONS.items() if name not in ("gamma", "scatters")},
+    "rules": lambda x: [with_a_made_up_slope(x, x**2), x * lax.stop_gradient(x), jnp.acosh(3 + x)],
+}
+
+
+def test_derivatives_of_formulas_match_jax_in_both_modes():
+    function = flat(lambda row: [f(row) for f in DIFFERENTIABLE.values()])
+    x, program = np.random.default_rng(1).uniform(0.1, 0.9, (5, 6)), Program(6)
+    variables, like = program.variables(list(program.inputs)), jax.ShapeDtypeStruct((6,), float)
+    outputs = evaluate(function, (like,), variables, exact=True)
+    forward = [row.get(j, 0.0) for row in calculus.jacobian(outputs, variables) for j in range(6)]
+    pulls = np.cos(np.arange(len(outputs)))
+    by_loads = calculus.Calculus(lambda node: node.op == "load")
+    backward = by_loads.backward(outputs, pulls.tolist(), lambda leaf: True)
+    program.finish([*forward, *map(backward.get, variables)], 0.0)
+    found = run(cpu.CpuKernel(program, x.dtype), x)
+    expected = jax.jit(jax.vmap(jax.jacfwd(function)))(x)
+    np.testing.assert_allclose(found[:, :-6].reshape(expected.shape), expected, 1e-10, 1e-12)
+    np.testing.assert_allclose(found[:, -6:], pulls @ expected, 1e-10)

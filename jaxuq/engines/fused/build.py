@@ -4,7 +4,7 @@ Only the loops and the stages are written here. The initial state, the controlle
 are traced from the code that the Diffrax engine runs.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,8 +15,10 @@ from jaxtyping import Array
 
 from jaxuq.engines.controller import Controller, Progress
 from jaxuq.engines.fused import scalars as s
+from jaxuq.engines.fused.calculus import jacobian
 from jaxuq.engines.fused.parameters import TIGHTER, Signature
 from jaxuq.engines.fused.program import Program
+from jaxuq.engines.fused.readings import Readings
 from jaxuq.engines.fused.scalars import Node, Scalar, Unsupported
 from jaxuq.engines.fused.steps import Formulas, Vector, explicit_step, rosenbrock_step
 from jaxuq.engines.fused.tracing import evaluate
@@ -26,8 +28,10 @@ from jaxuq.engines.status import checked, status_of_inputs
 from jaxuq.engines.system import Dynamics, Segment, System
 from jaxuq.engines.tolerances import Tolerances
 
-MAX_STATES = 200
-MAX_READINGS = 200_000
+MAX_STATES = 4000
+MAX_READINGS = 1_000_000
+# Past this, a field's own Jacobian is too large a dense matrix, and the field is differentiated.
+_MOST_STATES_FOR_OWN_JACOBIAN = 200
 # Steps are counted in the working precision.
 _MOST_STEPS_IN_FLOAT32 = 2**24
 
@@ -47,7 +51,7 @@ def build(signature: Signature, scheme: Scheme, most_to_unroll: int) -> Program:
     if signature.dtype == np.float32 and scheme.max_steps > _MOST_STEPS_IN_FLOAT32:
         raise Unsupported(f"in float32 `max_steps` may be at most {_MOST_STEPS_IN_FLOAT32:,}")
     if system.states > MAX_STATES:
-        raise Unsupported(f"it has {system.states:,} states, and the limit is {MAX_STATES}")
+        raise Unsupported(f"it has {system.states:,} states, and the limit is {MAX_STATES:,}")
     if system.states * system.segments > MAX_READINGS:
         raise Unsupported(f"it is too large: states × stops is over {MAX_READINGS:,}")
     return _Builder(signature, scheme, Program(signature.dim, most_to_unroll)).write()
@@ -78,9 +82,7 @@ class _Builder:
 
     def write(self) -> Program:
         program, formulas, (_, progress) = self.program, self._formulas(), self.progress
-        history = [program.cells(self.system.segments) for _ in self.y0]
-        readings, status = self._readings(history)
-        read = {node.args[0] for node in s.nodes_of([*readings, status]) if node.op == "load"}
+        readings = Readings(program, (self.system.segments, self.size), self._observe, False)
         program.assign((self.y, self.y0), *zip(progress, self.first_progress, strict=True))
         with program.repeat_while(self.index < self.system.segments):
             program.assign((formulas.time, 0.0), (formulas.state, self.y))
@@ -91,10 +93,10 @@ class _Builder:
                 self._step(formulas)
             if (jump := self.segment[1].jump) is not None:
                 program.assign((self.y, list(map(s.add, self.y, jump))))
-            pairs = zip(history, self.y, strict=True)
-            program.assign(*((cells[self.index], y) for cells, y in pairs if cells in read))
+            readings.record(self.index, self.y)
             program.assign((self.index, self.index + 1))
-        program.finish(readings, status)
+        status = _trace(_final_status, (self.number, readings.finish()), self.progress)
+        program.assign((program.status, status))
         return program
 
     def _step(self, formulas: Formulas) -> None:
@@ -133,16 +135,18 @@ class _Builder:
         slope = _trace(partial(_slope, self.system), *model, (self.number, now), y)
         if self.scheme.is_explicit:
             return Formulas(time, state, slope)
-        derivatives = _trace(partial(_derivatives, self.system), *model, elapsed, y, exact=False)
-        return Formulas(time, state, slope, *derivatives)
+        rows = jacobian(slope, [*state, time])
+        drift = [row.get(self.size, 0.0) for row in rows]
+        rows = [{j: entry for j, entry in row.items() if j < self.size} for row in rows]
+        if self.system.jacobian is not None and self.size <= _MOST_STATES_FOR_OWN_JACOBIAN:
+            flat = _trace(partial(_jacobian, self.system), *model, elapsed, y, exact=False)
+            dense = np.array(flat, object).reshape(self.size, self.size)
+            rows = [{j: e for j, e in enumerate(row) if not s.is_zero(e)} for row in dense]
+        return Formulas(time, state, slope, rows, drift)
 
-    def _readings(self, history: Sequence[Any]) -> tuple[Vector, Scalar]:
-        def finish(arrays: Any, x: Array, ys: Array, progress: Progress) -> tuple[Array, Array]:
-            return checked(self.system.observe(arrays, x, ys), progress.status)
-
+    def _observe(self, ys: Vector) -> Vector:
         table = jax.ShapeDtypeStruct((self.system.segments, self.size), self.dtype)
-        ys = [cells[segment] for segment in range(self.system.segments) for cells in history]
-        return _trace(finish, self.arrays, self.x, (table, ys), self.progress)
+        return _trace(self.system.observe, self.arrays, self.x, (table, ys))
 
     def _control(self, function: Callable[..., Any], *arguments: Argument) -> Any:
         """`function(controller, progress, ...)` on scalars, for the segment being crossed."""
@@ -198,10 +202,9 @@ def _slope(system: System, arrays: Any, x: Array, segment: Segment, t: Array, y:
     return Dynamics(system, arrays, x, segment).field_at(t, y)
 
 
-def _derivatives(
-    system: System, arrays: Any, x: Array, segment: Segment, t: Array, y: Array
-) -> Any:
-    """∂f/∂y and ∂f/∂t."""
-    dynamics = Dynamics(system, arrays, x, segment)
-    _, drift = jax.jvp(lambda t: dynamics.field(t, y), (t,), (jnp.ones_like(t),))
-    return dynamics.jacobian(t, y), drift
+def _jacobian(system: System, arrays: Any, x: Array, segment: Segment, t: Array, y: Array) -> Array:
+    return Dynamics(system, arrays, x, segment).jacobian(t, y)
+
+
+def _final_status(witness: Array, progress: Progress) -> Array:
+    return checked(witness, progress.status)[1]

@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from jaxuq.engines.fused import cache
+from jaxuq.engines.fused.listing import Listing
 from jaxuq.engines.fused.print_llvm import MathFunction, print_llvm
 from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Unsupported
 
 SECONDS_PER_INSTRUCTION = 3e-5
-# At up to 64 bytes each, more cells would not stay in the processor's cache.
-MAX_CELLS = 40_000
+# A cell takes up to 64 bytes in each register of samples, for each thread.
+MAX_CELLS = 2_000_000
+_CELLS_IN_CACHE = 16_000
 # Room on the kernel's stack for the math library and for signal handlers.
 _SPARE_STACK_BYTES = 2**18
 
@@ -38,19 +40,19 @@ class CpuKernel:
     most_to_unroll = 0
 
     def __init__(self, program: Program, dtype: np.dtype) -> None:
-        host = _host()
+        host, listing = _host(), Listing(program)
         # A small program waits on its own results, so it has time for more registers of samples.
-        size = len(program.instructions)
+        size = len(listing.instructions)
         registers = 4 if size < 800 else 2 if size < 1800 else 1
-        program.require_at_most(MAX_CELLS)
-        if registers * program.cell_count > MAX_CELLS:
+        listing.require_at_most(MAX_CELLS)
+        if registers * listing.cell_count > _CELLS_IN_CACHE:
             registers = 1
         self.lanes = registers * host.vector_bytes // dtype.itemsize
         self.outputs = program.outputs.size
         # At worst every result is spilled from its register, as are a few values that lead to it.
-        self._stack_bytes = 8 * self.lanes * (program.cell_count + 4 * size) + _SPARE_STACK_BYTES
+        self._stack_bytes = 8 * self.lanes * (listing.cell_count + 4 * size) + _SPARE_STACK_BYTES
         find_function = functools.partial(host.find_function, dtype)
-        self._source = print_llvm(program, dtype, self.lanes, find_function, x86=_X86)
+        self._source = print_llvm(listing, dtype, self.lanes, find_function, x86=_X86)
         self._key = cache.key_of(host.description, self._source)
         self._seconds = SECONDS_PER_INSTRUCTION * size * registers
         self._function: Callable[..., None] | None = None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxuq.engines.fused import cache
+from jaxuq.engines.fused.listing import Listing
 from jaxuq.engines.fused.print_cuda import THREADS, print_cuda
 from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Unsupported
@@ -22,13 +23,13 @@ class CudaKernel:
     most_to_unroll = 400
 
     def __init__(self, program: Program, dtype: np.dtype) -> None:
-        cupy = self.require_compiler()
-        program.require_at_most(MAX_CELLS)
+        cupy, listing = self.require_compiler(), Listing(program)
+        listing.require_at_most(MAX_CELLS)
         self.xp: Any = cupy
         self.outputs = program.outputs.size
-        self._source = print_cuda(program, dtype)
+        self._source = print_cuda(listing, dtype)
         self._key = cache.key_of(cupy.__version__, self._source)
-        self._seconds = SECONDS_PER_INSTRUCTION * len(program.instructions)
+        self._seconds = SECONDS_PER_INSTRUCTION * len(listing.instructions)
 
     @staticmethod
     def require_compiler() -> Any:

@@ -7,6 +7,7 @@ from math import inf
 import numpy as np
 
 from jaxuq.engines.fused import scalars as s
+from jaxuq.engines.fused.calculus import power_links, times
 from jaxuq.engines.fused.scalars import Node, Scalar
 
 
@@ -52,6 +53,7 @@ def _ordering_zeros(rule: Callable[..., Scalar], a: Scalar, b: Scalar) -> Scalar
     # A sum of zeros is -0.0 only if both are, so it is their maximum.
     sign = 1.0 if rule is maximum else -1.0
     tie = sign * Node("add", "real", sign * a, sign * b)
+    tie = s.alias(tie, lambda: [(a, times(0.5)), (b, times(0.5))])
     return s.where(s.compare("eq", abs(a) + abs(b), 0.0), tie, rule(a, b))
 
 
@@ -75,7 +77,16 @@ def _power(a: Scalar, exponent: Scalar) -> Scalar:
     # Unlike `sqrt`, `pow` ignores the signs of -0.0 and -inf.
     root = s.call("sqrt", s.where(s.compare("eq", a, -inf), inf, a))
     result = abs(s.multiply(integer_power(a, int(abs(exponent))), root))
-    return result if exponent > 0 else s.divide(1.0, result)
+    result = result if exponent > 0 else s.divide(1.0, result)
+    return s.alias(result, lambda: power_links(a, exponent, result, _power(a, exponent - 1)))
+
+
+def _logistic(a: Scalar) -> Scalar:
+    """Its derivative must not pass through the exponential, which may overflow."""
+    result = s.divide(1.0, 1.0 + s.call("exp", -a))
+    if not s.is_known(result):
+        result = s.alias(result, lambda: [(a, times(result * (1.0 - result)))])
+    return result
 
 
 def _keeping_nan(op: str, rule: Callable[..., Scalar], a: Scalar, b: Scalar) -> Scalar:
@@ -111,7 +122,7 @@ def overflowing(limits: np.iinfo, a: Scalar) -> Scalar:
 
 
 def _sign(a: Scalar) -> Scalar:
-    return s.where(a > 0, 1.0, s.where(a < 0, -1.0, a))
+    return s.where(a > 0, 1.0, s.where(a < 0, -1.0, s.frozen(a)))
 
 
 def select_case(which: Scalar, *cases: Scalar) -> Scalar:
@@ -159,10 +170,11 @@ RULES: dict[str, Callable[..., Scalar]] = {
     "neg": s.negate,
     "pow": _power,
     "abs": abs,
+    "stop_gradient": s.frozen,
     "rem": partial(s.call, "fmod"),
     "square": lambda a: s.multiply(a, a),
     "rsqrt": lambda a: s.divide(1.0, s.call("sqrt", a)),
-    "logistic": lambda a: s.divide(1.0, 1.0 + s.call("exp", -a)),
+    "logistic": _logistic,
     "one_minus_square": lambda a: s.multiply(1.0 - a, 1.0 + a),
     "max": maximum,
     "min": minimum,

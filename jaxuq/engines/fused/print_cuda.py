@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from jaxuq.engines.fused.program import Instruction, Program, Value
+from jaxuq.engines.fused.listing import Instruction, Listing, Value
 
 # Small blocks spread a small ensemble over all of the card.
 THREADS = 32
+_MOST_CONSTANTS = 4096
 
 _OPERATORS = {
     **{"add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}"},
@@ -35,14 +36,14 @@ if (row >= count) return;
 """
 
 
-def print_cuda(program: Program, dtype: np.dtype) -> str:
+def print_cuda(listing: Listing, dtype: np.dtype) -> str:
     """The kernel `solve`. It includes no header, as NVRTC requires."""
     types = {"real": "real", "bool": "bool", "index": "int", "flag": "bool"}
     suffix = "" if dtype == np.float64 else "f"
-    lines = [f"{types[c.kind]} {c.name}[{c.size}];" for c in program.locals]
+    lines = [f"{types[c.kind]} {c.name}[{c.size}];" for c in listing.locals]
     # The compiler never fuses these products with a sum.
-    rounded, rounded_product = program.rounded_values(), f"__{suffix or 'd'}mul_rn"
-    for instruction in program.instructions:
+    rounded, rounded_product = listing.rounded_values(), f"__{suffix or 'd'}mul_rn"
+    for instruction in listing.instructions:
         op, result = instruction.op, instruction.result
         operands = [_text(value, dtype) for value in instruction.operands]
         if op in _CONTROL:
@@ -59,12 +60,20 @@ def print_cuda(program: Program, dtype: np.dtype) -> str:
             else:
                 expression = f"{op}{suffix}({', '.join(operands)})"
             lines.append(f"const {types[result.kind]} {result.name} = {expression};")
+    # Tables of indices can outgrow the 64 kB of constant memory.
+    small = sum(cells.size for cells in listing.tables) <= _MOST_CONSTANTS
     tables = "\n".join(
-        f"__constant__ real {cells.name}[] = {{{', '.join(repr(float(v)) for v in values)}}};"
-        for cells, values in program.tables.items()
+        f"{'__constant__' if small else '__device__ const'} {types[cells.kind]} {cells.name}[] = "
+        f"{{{', '.join(map(_literal, values))}}};"
+        for cells, values in listing.tables.items()
     )
     real = "double" if dtype == np.float64 else "float"
     return _KERNEL.format(real=real, tables=tables, threads=THREADS, body="\n".join(lines))
+
+
+def _literal(number: float) -> str:
+    """A table's initialiser may call no function, and a product overflows to infinity."""
+    return repr(number).replace("inf", "(1e300 * 1e300)").replace("nan", "(1e300 * 1e300 * 0)")
 
 
 def _entry(instruction: Instruction, index: str) -> str:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuq.engines.fused.program import Cells, Instruction, Program, Value
+from jaxuq.engines.fused.listing import Instruction, Listing, Value
+from jaxuq.engines.fused.program import MOST_IN_REGISTERS, Cells
 
 _INTRINSICS = ("fabs", "sqrt", "floor", "ceil", "trunc", "rint")
 _ON_REALS = {
@@ -41,13 +42,14 @@ define void @solve({real}* %inputs, {real}* %shared, {real}* %outputs, {real}* %
   call void @llvm.stackrestore(i8* %stack)
   %moved = alloca i8, i64 %zero
   call void @run({real}* %inputs, {real}* %shared, {real}* %outputs, {real}* %status,
-                 i64 %count, i8* %moved)
+                 i64 %count, i8* %stack, i64 %zero, i8* %moved)
   call void @llvm.stackrestore(i8* %own)
   ret void
 }}
 define internal void @run({real}* noalias %inputs, {real}* noalias %shared,
                           {real}* noalias %outputs, {real}* noalias %status,
-                          i64 %count, i8* %unused) nounwind noinline {{
+                          i64 %count, i8* %trail, i64 %zero, i8* %unused)
+                          nounwind noinline {{
 entry:
 {locals}
   %always = icmp sgt i64 %count, 0
@@ -95,7 +97,7 @@ class MathFunction(NamedTuple):
 
 
 def print_llvm(
-    program: Program,
+    listing: Listing,
     dtype: np.dtype,
     lanes: int,
     find_function: Callable[[str, int], MathFunction],
@@ -103,18 +105,15 @@ def print_llvm(
     x86: bool,
 ) -> str:
     """The function `solve`, which runs blocks of `lanes` samples in lockstep."""
-    printer = _Printer(program, dtype, lanes, find_function)
-    for number, instruction in enumerate(program.instructions, 1):
+    printer = _Printer(listing, dtype, lanes, find_function)
+    for number, instruction in enumerate(listing.instructions, 1):
         printer.print(instruction)
         if number % _PIECE == 0:
             printer.lines.append(
                 f"  br i1 %always, label %piece{number}, label %exit\npiece{number}:"
             )
-    local_lines = [
-        f"  %{cells.name} = alloca [{cells.size} x {printer.types[cells.kind]}]"
-        for cells in program.locals
-    ]
-    tables = [printer.table(cells, values) for cells, values in program.tables.items()]
+    local_lines = list(map(printer.allocation, listing.locals))
+    tables = [printer.table(cells, values) for cells, values in listing.tables.items()]
     if x86:
         local_lines.append(_FLUSH_SUBNORMALS)
         printer.declarations |= {f"void @llvm.x86.sse.{verb}mxcsr(i8*)" for verb in ("ld", "st")}
@@ -126,7 +125,7 @@ def print_llvm(
         zeros=f"<{lanes} x i32> zeroinitializer",
         lane_numbers=", ".join(f"i64 {lane}" for lane in range(lanes)),
         locals="\n".join(local_lines),
-        body="\n".join(printer.lines),
+        body="\n".join([*printer.row_starts.values(), *printer.lines]),
         epilogue=_RESTORE_MODE if x86 else "",
         declarations="\n".join(tables + [f"declare {d}" for d in sorted(printer.declarations)]),
     )
@@ -135,12 +134,12 @@ def print_llvm(
 class _Printer:
     def __init__(
         self,
-        program: Program,
+        listing: Listing,
         dtype: np.dtype,
         lanes: int,
         find_function: Callable[[str, int], MathFunction],
     ) -> None:
-        self.rounded = program.rounded_values()
+        self.rounded = listing.rounded_values()
         self.dtype, self.lanes, self.find_function = dtype, lanes, find_function
         self.real = "double" if dtype == np.float64 else "float"
         self.suffix = f"v{lanes}f{8 * dtype.itemsize}"
@@ -164,8 +163,21 @@ class _Printer:
             self.lines.append(f"  {self._control(instruction)}")
 
     def table(self, cells: Cells, values: list[float]) -> str:
-        entries = ", ".join(map(self._number, values))
-        return f"@{cells.name} = private constant [{len(values)} x {self.real}] [{entries}]"
+        entries = ", ".join(map(self._number if cells.kind == "real" else "i32 {}".format, values))
+        return f"@{cells.name} = private constant [{cells.size} x {self._entry(cells)}] [{entries}]"
+
+    def allocation(self, cells: Cells) -> str:
+        """An offset that LLVM cannot see to be zero keeps a large array out of registers."""
+        array, name = f"[{cells.size} x {self._entry(cells)}]", f"%{cells.name}"
+        if cells.size <= MOST_IN_REGISTERS:
+            return f"  {name} = alloca {array}"
+        hidden = f"{name} = getelementptr {array}, {array}* {name}.own, i64 %zero"
+        return f"  {name}.own = alloca {array}\n  {hidden}"
+
+    def _entry(self, cells: Cells) -> str:
+        if cells.place in ("local", "trail"):
+            return self.types[cells.kind]
+        return self.real if cells.kind == "real" else "i32"
 
     def in_every_lane(self, constant: str) -> str:
         return f"<{', '.join([constant] * self.lanes)}>"
@@ -197,16 +209,15 @@ class _Printer:
         """The type and name of a pointer to an entry. Rows have one pointer for each lane."""
         cells, index = instruction.cells, self._typed(instruction.operands[0])
         assert cells is not None
-        entry = self.types[cells.kind] if cells.place == "local" else self.real
+        entry = self._entry(cells)
         array, base = f"[{cells.size} x {entry}]", f"%{cells.name}"
         if cells.place == "row":
             kind, rows = f"<{self.lanes} x {entry}*>", f"<{self.lanes} x i64> %rows"
-            if cells not in self.row_starts:
-                table = self._temporary(f"bitcast {entry}* {base} to {array}*")
-                starts = f"getelementptr {array}, {array}* {table}, {rows}, i64 0"
-                self.row_starts[cells] = self._temporary(starts)
-            place = f"{entry}, {kind} {self.row_starts[cells]}"
-            return kind, self._temporary(f"getelementptr {place}, {index}")
+            self.row_starts[cells] = (
+                f"  {base}.all = bitcast {entry}* {base} to {array}*\n"
+                f"  {base}.rows = getelementptr {array}, {array}* {base}.all, {rows}, i64 0"
+            )
+            return kind, self._temporary(f"getelementptr {entry}, {kind} {base}.rows, {index}")
         place = {
             "shared": f"{entry}, {entry}* {base}",
             "local": f"{array}, {array}* {base}, i64 0",
@@ -223,8 +234,10 @@ class _Printer:
     def _load(self, instruction: Instruction) -> str:
         cells, pointer, vector = instruction.cells, self._pointer(instruction), self.types["real"]
         assert cells is not None
-        if cells.place == "local":
+        if cells.place in ("local", "trail"):
             return f"load {self.types[cells.kind]}, {' '.join(pointer)}"
+        if cells.kind == "index":
+            return f"sext i32 {self._temporary('load i32, ' + ' '.join(pointer))} to i64"
         if cells.place == "row":
             gather = f"llvm.masked.gather.{self.suffix}.v{self.lanes}p0f{8 * self.dtype.itemsize}"
             return self._call(vector, gather, pointer, *self._every_lane(), (vector, "poison"))

@@ -36,7 +36,10 @@ class Node:
     def __init__(self, op: str, kind: Kind, *args: Scalar, steady: bool = True) -> None:
         self.op, self.args = op, args
         self.kind: Kind = kind
-        self.steady = steady and all(arg.steady for arg in args if type(arg) is Node)
+        for arg in args:
+            if type(arg) is Node and not arg.steady:
+                steady = False
+        self.steady = steady
 
     def __bool__(self) -> bool:
         raise TypeError("A formula has no value until the kernel runs.")
@@ -116,6 +119,27 @@ def is_load(a: Scalar, cells: Any) -> bool:
 
 def is_result_of(op: str, a: Scalar) -> bool:
     return type(a) is Node and a.op == op
+
+
+def alias(value: Scalar, links: Callable[[], list[Any]], *, steady: bool = True) -> Scalar:
+    """`value`, with the derivative that `links` gives when it is needed: see `calculus.py`."""
+    return Node("alias", "real", value, links, steady=steady)
+
+
+def no_links() -> list[Any]:
+    return []
+
+
+def frozen(a: Scalar) -> Scalar:
+    """`a`, with a derivative of zero."""
+    return a if is_known(a) or a.kind != "real" else alias(bare(a), no_links)
+
+
+def bare(a: Scalar) -> Scalar:
+    """What an alias stands for."""
+    while type(a) is Node and a.op == "alias":
+        a = a.args[0]
+    return a
 
 
 def _arithmetic(op: str, a: Scalar, b: Scalar) -> Node:
@@ -247,10 +271,29 @@ def nodes_of(formulas: Iterable[Scalar]) -> set[Node]:
     return found
 
 
+def operands(node: Node) -> list[Node]:
+    return [arg for arg in node.args if type(arg) is Node]
+
+
+def in_order(roots: Iterable[Any], children: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """All that the roots lead to, each after its children. Roots that are numbers are left out."""
+    found: list[Any] = []
+    seen, pending = set(), [(None, (r for r in roots if not isinstance(r, int | float)))]
+    while pending:
+        for child in pending[-1][1]:
+            if child not in seen:
+                seen.add(child)
+                pending.append((child, iter(children(child))))  # pyright: ignore[reportArgumentType]
+                break
+        else:
+            found.append(pending.pop()[0])
+    return found[:-1]
+
+
 def count_operations(formulas: Iterable[Scalar]) -> int:
-    return sum(node.op != "load" and not node.steady for node in nodes_of(formulas))
+    return sum(node.op not in ("load", "alias") and not node.steady for node in nodes_of(formulas))
 
 
 def is_polynomial(formulas: Iterable[Scalar]) -> bool:
     """Whether the formulas only add and multiply, and so are finite where their cells are."""
-    return all(node.op in ("load", *POLYNOMIAL_OPS) for node in nodes_of(formulas))
+    return all(node.op in ("load", "alias", *POLYNOMIAL_OPS) for node in nodes_of(formulas))

@@ -18,6 +18,7 @@ from jaxuq.engines.fused.cpu import CpuKernel
 from jaxuq.engines.fused.cuda import CudaKernel
 from jaxuq.engines.fused.parameters import Signature, shared_values, signature_of
 from jaxuq.engines.fused.scalars import Unforeseen, Unsupported
+from jaxuq.engines.jaxprs import primitives
 from jaxuq.engines.retry import Attempt, retry_rows
 from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.system import System
@@ -49,9 +50,17 @@ def kernel_if_better(
         compiled = find(system, arrays, attempt, rows)
     except Unsupported:
         return None
-    if demand.rows < _ROWS_TO_REPAY and compiled.compile_seconds() > _SECONDS_FOR_XLA:
+    waits = compiled.compile_seconds() > _seconds_for_xla(system, attempt, demand.rows)
+    if waits and demand.rows < _ROWS_TO_REPAY:
         return None
     return _as_kernel(compiled, arrays, attempt, rows)
+
+
+def _seconds_for_xla(system: System, attempt: Attempt, rows: int) -> float:
+    """About how long the Diffrax engine takes to compile, and for dense factorisations."""
+    seconds = _SECONDS_FOR_XLA + 0.01 * sum(1 for _ in primitives(system.field.jaxpr))
+    is_implicit = attempt.scheme is not None and not attempt.scheme.is_explicit
+    return seconds + is_implicit * rows * 1e-8 * system.states**2 * (system.states + 300)
 
 
 def run_traced(
@@ -99,6 +108,7 @@ def _launch(compiled: Any, shared: np.ndarray, x: Any) -> tuple[Any, Any]:
     xp = compiled.xp
     u, status = xp.empty((len(x), compiled.outputs), x.dtype), xp.empty(len(x), x.dtype)
     compiled.launch(xp.ascontiguousarray(x), xp.asarray(shared), u, status)
+    u[status != 0] = np.nan
     return u, status.astype(np.int32)
 
 

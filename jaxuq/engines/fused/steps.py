@@ -9,7 +9,7 @@ import numpy as np
 from jaxuq.engines.controller import StepError
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused import sparse
-from jaxuq.engines.fused.program import Program
+from jaxuq.engines.fused.program import MOST_IN_REGISTERS, Program
 from jaxuq.engines.fused.scalars import Node, Scalar
 from jaxuq.engines.rodas5p import SMALLEST_PIVOT
 from jaxuq.engines.tableaus import RODAS5P
@@ -22,12 +22,12 @@ _estimate: Callable[..., StepError] = StepError
 
 
 class Formulas(NamedTuple):
-    """A field and its derivatives, as formulas in the cells `time` and `state`."""
+    """A field, ∂f/∂y by rows without its zeros, and ∂f/∂t, in the cells `time` and `state`."""
 
     time: Node
     state: list[Node]
     slope: Vector
-    jacobian: Vector = ()
+    jacobian: Sequence[dict[int, Scalar]] = ()
     drift: Vector = ()
 
 
@@ -50,11 +50,23 @@ class _Stages:
         flat = values.ravel().tolist()
         return flat if self.unroll else self.program.table(flat)
 
-    def combine(self, stage: Scalar, start: Vector, table: Any, scale: Scalar = 1.0) -> Vector:
-        """`start` plus the earlier stages, weighted by `scale` times a row of a square table."""
+    def combine(
+        self, stage: Scalar, start: Vector, table: Any, scale: Scalar = 1.0, first: Scalar = None
+    ) -> Vector:
+        """`start` plus the earlier stages, weighted by `scale` times a row of a table.
+
+        The row starts at entry `first`, or else is the stage's own in a square table.
+        """
+        first = stage * self.count if first is None else first
         sums = start if self.unroll else self.program.variables(start)
-        for earlier in self.program.count(0, stage, unroll=self.unroll):
-            weight = table[stage * self.count + earlier] * scale
+        for earlier in self.program.count(0, stage, unroll=self.unroll, most=self.count):
+            weight = table[first + earlier] * scale
+            if self.size > MOST_IN_REGISTERS and not self.unroll:
+                cells, (weight,) = sums[0].args[0], self.program.keep([weight])
+                for i in self.program.count(0, self.size):
+                    term = weight * self.cells[earlier * self.size + i]
+                    self.program.assign((cells[i], cells[i] + term))
+                continue
             updated = [a + weight * k for a, k in zip(sums, self[earlier], strict=True)]
             if self.unroll:
                 sums = updated
@@ -63,6 +75,9 @@ class _Stages:
         return sums
 
     def total(self, weights: np.ndarray, scale: Scalar) -> Vector:
+        if self.size > MOST_IN_REGISTERS and not self.unroll:
+            zeros = [0.0] * self.size
+            return self.combine(self.count, zeros, self.table(weights), scale, first=0)
         terms = [[weight * k for k in self[i]] for i, weight in enumerate(weights.tolist())]
         return [scale * s.total(column) for column in zip(*terms, strict=True)]
 
@@ -97,18 +112,16 @@ def rosenbrock_step(
     program.assign((formulas.time, t), (formulas.state, y))
     scale = h * tableau.gamma
     # A field such as √y has no derivative at zero. Error control covers the omission.
-    usable = _unchanged if s.is_polynomial(formulas.jacobian) else _finite_or_zero
-    matrix = {
-        divmod(i, size): -(scale * usable(entry))
-        for i, entry in enumerate(formulas.jacobian)
-        if not s.is_zero(entry)
-    }
+    entries = {(i, j): e for i, row in enumerate(formulas.jacobian) for j, e in row.items()}
+    usable = _unchanged if s.is_polynomial(entries.values()) else _finite_or_zero
+    matrix = {place: -(scale * usable(entry)) for place, entry in entries.items()}
     matrix |= {(i, i): 1.0 + matrix.get((i, i), 0.0) for i in range(size)}
-    rates = [abs(usable(entry)) for entry in formulas.jacobian[:: size + 1]]
-    rate = program.keep([functools.reduce(s.larger, rates)])[0] if with_rate else None
-    order, factors = sparse.factor(matrix, size)
-    kept = program.keep([*(h * _finite_or_zero(g) for g in formulas.drift), *factors.values()])
-    drift, factors = kept[:size], dict(zip(factors, kept[size:], strict=True))
+    rate = None
+    if with_rate:
+        rates = [abs(usable(entries.get((i, i), 0.0))) for i in range(size)]
+        (rate,) = program.keep([functools.reduce(s.larger, rates)])
+    drift = program.keep([h * _finite_or_zero(g) for g in formulas.drift])
+    system = sparse.factorise(program, matrix, size)
 
     a, c, d, nodes = map(
         stages.table, (tableau.a, tableau.gamma * tableau.c, tableau.d, tableau.nodes)
@@ -117,11 +130,9 @@ def rosenbrock_step(
         point = stages.combine(stage, y, a)
         program.assign((formulas.time, t + nodes[stage] * h), (formulas.state, point))
         side = [scale * (f + d[stage] * g) for f, g in zip(formulas.slope, drift, strict=True)]
-        solution = sparse.substitute(order, factors, stages.combine(stage, side, c))
-        program.assign((stages[stage], solution))
+        system.solve(stages[stage], stages.combine(stage, side, c))
     error = stages[stages.count - 1]
-    inverse_pivot = functools.reduce(s.larger, (abs(factors[i, i]) for i in order))
-    stable = inverse_pivot < 1 / SMALLEST_PIVOT
+    stable = system.largest_inverse_pivot < 1 / SMALLEST_PIVOT
     new = list(map(s.add, formulas.state, error))
     return new, _estimate([s.where(stable, e, np.inf) for e in error], rate=rate)
 
