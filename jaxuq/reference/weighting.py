@@ -105,7 +105,7 @@ def learn(nodes: Weighted, shift: Shift | None = None) -> tuple[Reference, Weigh
 
 
 def least_cost(nodes: Weighted) -> Float[Array, ""]:
-    """The least penalised χ² of any near-normal population, in error bars that the data alone set."""
+    """The least penalised χ² of any near-normal population, in the data's own error bars."""
     phi = _solve(_with_fixed_errors, nodes, None).phi
     local = _with_fixed_errors(nodes, phi, 0)
     return local.cost(phi, local.predicted)
