@@ -40,6 +40,21 @@ def padded_size(n: int) -> int:
     return -(-n // step) * step
 
 
+def in_full_precision(function: F) -> F:
+    """`function`, with all its matrix products in full precision unless the user chose another.
+
+    NVIDIA cards otherwise multiply float32 matrices to about three digits, in users' code too.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        chosen = jax.config.jax_default_matmul_precision  # pyright: ignore[reportAttributeAccessIssue]
+        with jax.default_matmul_precision(chosen or "highest"):
+            return function(*args, **kwargs)
+
+    return cast(F, call)
+
+
 def jit(
     function: F,
     *,
@@ -73,9 +88,8 @@ def jit(
             if entry := _store.get(signature):
                 _store.move_to_end(signature)
         if entry is None:
-            # JAX's caches hold their function weakly, so this copy is all that keeps them alive.
-            copy = functools.wraps(function)(lambda *a, **k: function(*a, **k))
-            jitted = jax.jit(copy, **options)
+            # JAX's caches hold their function weakly, so this wrapper is all that keeps them alive.
+            jitted = jax.jit(in_full_precision(function), **options)
             entry = jitted, OVERHEAD_EQUATIONS + _equations(jitted.trace(*args, **kwargs).jaxpr)
             _keep(signature, entry)
         return entry[0](*args, **kwargs)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ Queries = Float[Array, "m d"]
 _BLOCK = 2**24  # The most distances that brute force holds at once.
 _SITES_PER_CELL = 3
 _GRID_FROM = 20_000
+# The most sites that a query looks at in three adjacent cells. Even sites put about nine there.
+_LONGEST_RUN = 32
 
 
 @partial(jit, static_argnames="k")
@@ -141,7 +143,7 @@ def by_brute_force(sites: Sites, queries: Queries, k: int) -> Int[Array, "m k"]:
 
 
 def by_grid(sites: Sites, queries: Queries) -> Int[Array, "m 1"]:
-    """Look in the cells around each query, and by brute force where that proves nothing."""
+    """Look in the cells around each query, and in a k-d tree where that proves nothing."""
     n, dim = sites.shape
     side = max(1, int((n / _SITES_PER_CELL) ** (1 / dim)))
     lower = sites.min(0)
@@ -167,13 +169,67 @@ def by_grid(sites: Sites, queries: Queries) -> Int[Array, "m 1"]:
         return best
 
     nothing = jnp.full(len(queries), jnp.inf, sites.dtype), jnp.zeros(len(queries), jnp.int32)
-    distances, found = jax.lax.fori_loop(jnp.int32(0), jnp.max(end - first), look, nothing)
-    doubtful = distances > (0.999 * width) ** 2
-    pending = jnp.flatnonzero(doubtful, size=len(queries))
-    block = min(len(queries), max(1, _BLOCK // n))
+    runs = jnp.max(end - first, 0)
+    passes = jnp.minimum(runs.max(), _LONGEST_RUN)
+    distances, found = jax.lax.fori_loop(jnp.int32(0), passes, look, nothing)
+    doubtful = (distances > (0.999 * width) ** 2) | (runs > _LONGEST_RUN)
+    settled = partial(_settle_by_leaves, sites, queries, doubtful)
+    return jax.lax.cond(doubtful.any(), settled, lambda found: found, order[found])[:, None]
+
+
+class _Leaves(NamedTuple):
+    """The leaves of a balanced k-d tree: about √n boxes, each with as many sites."""
+
+    positions: Int[Array, "leaves size"]
+    sites: Float[Array, "leaves size d"]
+
+    @staticmethod
+    def of(sites: Sites) -> "_Leaves":
+        depth = len(sites).bit_length() // 2
+        count, size = 2**depth, -(-len(sites) // 2**depth)
+
+        def split(level: Array, positions: Array) -> Array:
+            """Sort each part of this level along its widest axis, so that its halves are boxes."""
+            points, part = sites[positions], jnp.arange(count) >> (depth - level)
+            highest = jax.ops.segment_max(points.max(1), part, count)
+            axis = jnp.argmax(highest - jax.ops.segment_min(points.min(1), part, count), 1)[part]
+            keys = jnp.repeat(part, size), sites[positions, axis[:, None]].ravel()
+            return jax.lax.sort((*keys, positions.ravel()), num_keys=2)[2].reshape(count, size)
+
+        # The first few sites are repeated, to fill the leaves.
+        positions = jnp.arange(count * size, dtype=jnp.int32).reshape(count, size) % len(sites)
+        positions = jax.lax.fori_loop(0, depth, split, positions)
+        return _Leaves(positions, sites[positions])
+
+    def search(self, queries: Queries) -> tuple[Int[Array, " m"], Int[Array, ""]]:
+        """Each query's nearest site, and the number of passes that it took.
+
+        A query visits the leaves nearest first, until the next is further than its best site.
+        """
+        points, rows = queries[:, None], jnp.arange(len(queries))
+        outside = jnp.maximum(self.sites.min(1) - points, points - self.sites.max(1))
+
+        def visit(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            gaps, best, found, passes = state
+            leaf = gaps.argmin(1)
+            distances = jnp.sum((self.sites[leaf] - points) ** 2, 2)
+            least, site = distances.min(1), self.positions[leaf, distances.argmin(1)]
+            gaps, found = gaps.at[rows, leaf].set(jnp.inf), jnp.where(least < best, site, found)
+            return gaps, jnp.minimum(least, best), found, passes + 1
+
+        gaps, none = jnp.sum(jnp.maximum(outside, 0) ** 2, 2), jnp.zeros(len(queries), jnp.int32)
+        start = gaps, jnp.full_like(gaps[:, 0], jnp.inf), none, none[0]
+        return jax.lax.while_loop(lambda s: jnp.any(s[0].min(1) < s[1]), visit, start)[2:]
+
+
+def _settle_by_leaves(
+    sites: Sites, queries: Queries, doubtful: Bool[Array, " m"], found: Int[Array, " m"]
+) -> Int[Array, " m"]:
+    leaves, pending = _Leaves.of(sites), jnp.flatnonzero(doubtful, size=len(queries))
+    block = min(len(queries), max(1, _BLOCK // (len(leaves.sites) + leaves.sites[0].size)))
 
     def settle(index: Array, found: Array) -> Array:
         rows = jax.lax.dynamic_slice_in_dim(pending, index * block, block)
-        return found.at[rows].set(by_brute_force(sites, queries[rows], 1))
+        return found.at[rows].set(leaves.search(queries[rows])[0])
 
-    return jax.lax.fori_loop(0, -(-doubtful.sum() // block), settle, order[found, None])
+    return jax.lax.fori_loop(0, -(-doubtful.sum() // block), settle, found)

@@ -37,3 +37,34 @@ def test_under_vmap(axes):
     found = jax.vmap(_neighbours.nearest, axes)(*arrays)
     pairs = zip(*np.broadcast_arrays(*arrays), strict=True)
     np.testing.assert_array_equal(found[..., 0], [cdist(q, s).argmin(1) for s, q in pairs])
+
+
+def uneven_sites(kind, n=20_000):
+    rng = np.random.default_rng(0)
+    sites = rng.lognormal(size=(n, 3)) if kind == "lognormal" else rng.random((n, 3))
+    if kind == "cluster":
+        sites[: n // 2] = 0.5 + 0.01 * rng.normal(size=(n // 2, 3))
+    if kind == "repeated":
+        sites[: n // 25] = sites[-1]
+    return sites, rng.permutation(sites)[:200] + 1e-3 * rng.normal(size=(200, 3))
+
+
+@pytest.mark.parametrize("kind", ["lognormal", "cluster", "repeated"])
+def test_uneven_sites_take_an_accelerator_few_passes(kind):
+    sites, queries = uneven_sites(kind)
+    found, passes = _search_leaves(sites, queries)
+    assert passes <= 16  # Of 128 leaves.
+    least = cdist(queries, sites).min(1)
+    for each in (found, jax.jit(_neighbours.by_grid)(sites, queries)[:, 0]):
+        np.testing.assert_allclose(np.linalg.norm(sites[each] - queries, axis=1), least)
+
+
+@jax.jit
+def _search_leaves(sites, queries):
+    return _neighbours._Leaves.of(sites).search(queries)
+
+
+def test_the_search_for_cuda_stays_on_the_device():
+    traced = jax.jit(_neighbours.nearest).trace(*uneven_sites("cluster"))
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.sort" in text and "callback" not in text

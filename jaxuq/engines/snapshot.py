@@ -16,6 +16,7 @@ import numpy as np
 from jax.core import Tracer, eval_jaxpr
 from jax.extend.core import Literal
 
+from jaxuq._compiled import in_full_precision
 from jaxuq.engines.fingerprint import JITTED, fingerprint
 from jaxuq.engines.indices import require_in_range
 from jaxuq.engines.jaxprs import detached, jaxpr_key, primitives, value_key
@@ -150,7 +151,7 @@ def snapshot(
         return known[0], recorder.arrays
     _refresh_conversions(before.arrays)
     with trace_context(before.digest):
-        description = describe(model, recorder, x)
+        description = in_full_precision(describe)(model, recorder, x)
     # Running the functions may itself have changed what they can see, such as a count of calls.
     reusable = before.complete and len(recorder.arrays) == leaves
     if reusable and (after := fingerprint(outline)).complete:

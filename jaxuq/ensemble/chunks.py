@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,18 @@ from jaxuq.engines.batches import Kernel
 # Calls are sized to last about this long: short enough for Ctrl-C, and to balance the threads.
 _SECONDS_PER_CALL = 0.02
 _SECONDS_BEFORE_BAR = 2.0
+# JAX's contexts that change what is computed or compiled. A new thread inherits none of them.
+_CONTEXTS = (
+    "enable_x64",
+    "default_matmul_precision",
+    "default_device",
+    "default_prng_impl",
+    "numpy_dtype_promotion",
+    "numpy_rank_promotion",
+    "debug_nans",
+    "debug_infs",
+    "disable_jit",
+)
 
 
 def cores() -> int:
@@ -66,11 +78,14 @@ def run_chunks(kernel: Kernel, parts: list[Any], progress: bool | None) -> list[
 
 def _in_threads(tasks: list[Callable[[threading.Event], Any]]) -> list[Any]:
     """Run the first task here and the others beside it. An error or Ctrl-C tells all to stop."""
-    stop = threading.Event()
+    stop, settings = threading.Event(), _jax_settings()
 
     def guarded(task: Callable[[threading.Event], Any]) -> Any:
         try:
-            return task(stop)
+            with ExitStack() as stack:
+                for name, _ in settings.items() - _jax_settings().items():
+                    stack.enter_context(getattr(jax, name)(settings[name]))
+                return task(stop)
         except BaseException:
             stop.set()
             raise
@@ -81,6 +96,11 @@ def _in_threads(tasks: list[Callable[[threading.Event], Any]]) -> list[Any]:
             return [tasks[0](stop), *(other.result() for other in others)]
         finally:
             stop.set()
+
+
+def _jax_settings() -> dict[str, Any]:
+    """As this thread sees them."""
+    return {name: getattr(jax.config, f"jax_{name}") for name in _CONTEXTS}
 
 
 def _on_accelerator(kernel: Kernel, x: Any, advance: Any, stop: threading.Event) -> Any:

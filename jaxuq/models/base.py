@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxuq._compiled import in_full_precision
 from jaxuq.engines.snapshot import Recorder, Traced, snapshot
 from jaxuq.engines.task import FunctionTask, Runs, Task
 from jaxuq.models.readouts import Readouts
@@ -72,7 +73,7 @@ class Function(Model):
     function: ModelLike
 
     def __call__(self, x: Any) -> Float[Array, " q"]:
-        return _flat(self.function(x))
+        return _flat(in_full_precision(self.function)(x))
 
     def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
         return driver(_task(self.function, x)), self.function

@@ -22,7 +22,7 @@ from jaxuq._checks import (
     require,
     require_fits,
 )
-from jaxuq._compiled import filter_jit, jit, padded_size
+from jaxuq._compiled import filter_jit, in_full_precision, jit, padded_size
 from jaxuq._jax import divide
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.models.readouts import Readout
@@ -228,7 +228,8 @@ class Distribution(Prior):
         if not callable(f):
             raise TypeError(f"`f` must be a function of x, but is {f!r}.")
         x, weights = _padded(self.ensemble.x, self.weights)
-        return jax.tree.map(lambda leaf: _weighted.mean(weights, leaf), jax.vmap(f)(x))
+        values = in_full_precision(jax.vmap(f))(x)
+        return jax.tree.map(lambda leaf: _weighted.mean(weights, leaf), values)
 
     def probability(self, event: Prior | Callable[[Float[Array, " d"]], Any]) -> Float[Array, ""]:
         """The probability of an event: a prior's support, or where `event(x)` is true."""
@@ -238,7 +239,7 @@ class Distribution(Prior):
                 raise ValueError(f"`event` has {event.dim} inputs, but there are {self.dim}.")
             inside = jnp.isfinite(event.log_prob_of_rows(nodes))
         elif callable(event):
-            inside = jax.vmap(lambda x: jnp.asarray(event(x)))(nodes)
+            inside = in_full_precision(jax.vmap(lambda x: jnp.asarray(event(x))))(nodes)
         else:
             raise TypeError(f"`event` must be a Box or a function of x, but is {event!r}.")
         if inside.dtype != bool or inside.size != len(inside):
