@@ -256,7 +256,7 @@ def test_an_amount_beside_every_reading_is_no_dose_row():
 
 def test_warfarin_and_examplomycin():
     path = outside("warfarin.csv")
-    summary = uq.read_measurements(path, ignore="SEX")
+    summary = uq.read_measurements(path)
     readings = pd.read_csv(path).query("EVID == 0").groupby(["TIME", "DVID", "ID"])["DV"].mean()
     expected = readings.groupby(["TIME", "DVID"]).agg(["mean", "count"])
     assert [(row.time, row.name) for row in summary.rows] == list(expected.index)
@@ -272,16 +272,13 @@ def test_a_column_of_remarks_is_not_an_observable():
     assert "remarks" in summary.notes[0]
 
 
-@pytest.mark.parametrize(
-    "mean, sd, message",
-    [("Geometric mean", "Geometric SD", "arithmetic"), ("Mean (mg/L)", "SD (%)", "percentage")],
-)
-def test_lookalikes_of_a_mean_and_its_sd_are_refused(mean, sd, message):
-    rows = "1,5,1.3,12\n2,3,1.4,12\n"
-    with pytest.raises(ValueError, match=message):
-        read(f"time,{mean},{sd},n\n{rows}")
-    np.testing.assert_allclose(read(f"time,{mean},{sd},n\n{rows}", mean=mean).sd, [1.3, 1.4])
-    np.testing.assert_allclose(read(f"time,Mean (%),SD (%),n\n{rows}").sd, [1.3, 1.4])
+def test_an_sd_in_per_cent_is_not_taken_for_one_in_the_unit_of_the_mean():
+    text = "time,Mean (mg/L),SD (%),n\n1,5,1.3,12\n2,3,1.4,12\n"
+    with pytest.raises(ValueError, match="percentage"):
+        read(text)
+    np.testing.assert_allclose(read(text, mean="Mean").sd, [1.3, 1.4])
+    np.testing.assert_allclose(read(text, caption="mean (CV%)").sd, [0.065, 0.042])
+    np.testing.assert_allclose(read(text.replace("mg/L", "%")).sd, [1.3, 1.4])
 
 
 def test_one_column_for_each_animal():

@@ -1,5 +1,6 @@
 """What an assay reads, on average, when the true value is known."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -24,12 +25,48 @@ class Assay(eqx.Module):
     relative_noise: Float[Array, " r"]
     lower: Float[Array, " r"] | None = None
     upper: Float[Array, " r"] | None = None
+    least_for_log: Float[Array, " r"] | None = None
+    """Positive where readings are averaged as logarithms. Lower outputs are raised to it."""
+    noise_share: Float[Array, " r"] | None = None
+    """The share of one assay's variance that is left once duplicates are averaged."""
+    drift: Float[Array, "2 r"] | None = None
+    """Where sampling times scatter: how fast the log-mean changes with time, or else the mean."""
+    lag: Float[Array, " r"] | None = None
+    """With `drift`, how much later the table's time is than the model's."""
+
+    def with_noise(self, noise: Any, relative_noise: Any) -> "Assay":
+        return dataclasses.replace(self, noise=noise, relative_noise=relative_noise)
+
+    def if_log(self, logged: Any, otherwise: Any) -> Any:
+        """The first for readouts that are averaged as logarithms, and the second for the rest."""
+        if self.least_for_log is None:
+            return otherwise
+        return library(self, otherwise).where(self.least_for_log > 0, logged, otherwise)
+
+    def sampled(self, u: Outputs) -> Outputs:
+        """The true values at the table's times, from the outputs at the model's."""
+        if self.drift is None or self.lag is None:
+            return u
+        relative, absolute = self.drift * self.lag
+        return u * library(relative).exp(relative) + absolute
 
     def variance(self, u: Outputs) -> Outputs:
-        return self.noise**2 + (self.relative_noise * u) ** 2
+        variance = self.noise**2 + (self.relative_noise * u) ** 2
+        return variance if self.noise_share is None else variance * self.noise_share
+
+    def _of_logs(self, u: Outputs) -> tuple[Outputs, Outputs]:
+        """`moments`, where a log-reading is that of a lognormal with the mean u and `variance`."""
+        xp = library(self, u)
+        positive = self.if_log(xp.maximum(u, self.least_for_log), 1)
+        variance = xp.log1p((self.noise / positive) ** 2 + self.relative_noise**2)
+        mean = self.if_log(xp.log(positive) - variance / 2, u)
+        return mean, self.if_log(variance, self.variance(u))
 
     def read(self, u: Outputs, normal: Outputs) -> Outputs:
         """Simulated readings, from standard normal draws."""
+        if self.least_for_log is not None:
+            mean, variance = self._of_logs(u)
+            return mean + safe_root(variance) * normal
         xp, readings = library(u), u + safe_root(self.variance(u)) * normal
         if self.lower is None or self.upper is None:
             return readings
@@ -38,6 +75,8 @@ class Assay(eqx.Module):
 
     def moments(self, u: Outputs) -> tuple[Outputs, Outputs]:
         """The mean and the variance of a reading."""
+        if self.least_for_log is not None:
+            return self._of_logs(u)
         variance = self.variance(u)
         if self.lower is None or self.upper is None:
             return u, variance

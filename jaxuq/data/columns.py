@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax.scipy.special import ndtri
 from jax.scipy.stats import norm
 from jaxtyping import Array, Float
@@ -96,6 +97,36 @@ def published_extras(quantiles: Any, fractions: Any, correlations: Any, n: Value
     return Extras(tuple(c for part in columns for c in part), *map(jnp.concatenate, arrays))
 
 
+def expected_share(level: Any, n: Any) -> Any:
+    """The share of a population that lies, on average, below a quantile of `n` readings.
+
+    The k-th of them has k / (n + 1) below it. Programs differ in which k they report, and
+    n · level + 1/2 is midway between the usual rules.
+    """
+    return (n * level + 0.5) / (n + 1)
+
+
+def only_quantiles(extras: Extras | None, size: int) -> tuple[Extras, Values, Values]:
+    """With no means: the columns, and the mean and SD of a normal law with about these quantiles.
+
+    Those two are not fitted. They set scales, and where a search starts.
+    """
+    index = select(extras.columns, "quantile")[0] if extras else np.zeros(0, int)
+    if extras is None or len(index) < 2 * size:
+        raise ValueError(
+            "Give `mean` and `sd`, or at least two `quantiles`, such as {0.25: lower quartiles, "
+            "0.5: medians, 0.75: upper quartiles}."
+        )
+    levels = np.array([extras.columns[i].level for i in index[::size]])
+    order, scores = np.argsort(levels), scipy.special.ndtri(np.sort(levels))
+    values = extras.threshold[index].reshape(-1, size)[order]
+    values = require(jnp.diff(values, axis=0) >= 0, "`quantiles` must rise with level.", values)
+    sd, middle = (values[-1] - values[0]) / np.ptp(scores).item(), np.abs(scores).argmin()
+    sd = require(sd > 0, "A readout's `quantiles` are all equal. Leave that readout out.", sd)
+    target = extras.target.at[index].set(expected_share(extras.target, extras.count)[index])
+    return extras._replace(target=target), values[middle] - scores[middle].item() * sd, sd
+
+
 def _items(mapping: Any, name: str, example: str) -> Any:
     if mapping is not None and not isinstance(mapping, Mapping):
         raise TypeError(f"`{name}` must be a dictionary such as {example}, but is {mapping!r}.")
@@ -116,32 +147,36 @@ def targets_and_errors(
     """Each column's threshold, target, standard error and floor. `kurtosis` is less 3."""
     # The variance of s² is 2σ⁴ / dof. A spread given for a single reading is taken as known.
     dof = jnp.where(n > 1, 2 / (2 / jnp.where(n > 1, n - 1, 1) + kurtosis / n), 1e6)
-    typical, doubt = moderated_variance(mean, sd, dof, sd > 0)
-    least = assay.variance(mean)
+    # An error in a logarithm is a relative one already.
+    size = assay.if_log(1, mean)
+    typical, doubt = moderated_variance(size, sd, dof, sd > 0)
+    least = assay.if_log(assay.moments(jnp.exp(assay.if_log(mean, 0)))[1], assay.variance(mean))
     spread = safe_sqrt(jnp.maximum(typical * jnp.exp(doubt / 2), least))
-    of_mean = jnp.maximum(spread / jnp.sqrt(n), floor[0] * jnp.abs(mean))
+    of_mean = jnp.maximum(spread / jnp.sqrt(n), floor[0] * jnp.abs(size))
     # How far the true variance may be from s², given all the readouts; at least the usual error.
     expected = spread**2
     distance = safe_sqrt(jnp.expm1(doubt) + (1 - divide(sd**2, expected)) ** 2)
     of_variance = expected * jnp.maximum(distance, jnp.sqrt(2 / dof))
     of_variance = jnp.maximum(of_variance, floor[1] * sd**2)
     of_variance = jnp.where((n > 1) & (of_variance > 0), of_variance, of_mean**2)
-    varied = select(columns, "variance")[1]
+    averaged, varied = select(columns, "mean")[1], select(columns, "variance")[1]
     threshold, target, count = extras
     shares = len(select(columns, "quantile", "fraction")[0])
     group = select(columns, "quantile", "fraction")[1]
     moved = floor[0] * divide(jnp.abs(threshold[:shares]), spread[group])
     errors = [
-        of_mean,
+        of_mean[averaged],
         of_variance[varied],
         share_error(target[:shares], count[:shares], jnp.minimum(moved, 1)),
         _correlation_error(target[shares:], count[shares:], floor[1]),
     ]
     return (
-        jnp.concatenate([jnp.zeros(len(mean) + len(varied), mean.dtype), threshold]),
-        jnp.concatenate([mean, jnp.where(n > 1, sd**2, 0)[varied], target]),
+        jnp.concatenate([jnp.zeros(len(averaged) + len(varied), mean.dtype), threshold]),
+        jnp.concatenate([mean[averaged], jnp.where(n > 1, sd**2, 0)[varied], target]),
         jnp.concatenate(errors),
-        jnp.concatenate([floor[0] * jnp.abs(mean), floor[1] * sd[varied] ** 2, 0 * target]),
+        jnp.concatenate(
+            [floor[0] * jnp.abs(size)[averaged], floor[1] * sd[varied] ** 2, 0 * target]
+        ),
     )
 
 

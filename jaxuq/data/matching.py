@@ -18,7 +18,8 @@ _TIME_TOLERANCE, _MOST_ROUNDING = 1.5e-3, 0.5
 class Row(NamedTuple):
     """One group of a table, and where it is first found there, such as "line 5".
 
-    A name that is only the heading of the table's one column of values is not `binding`.
+    A name that is only the heading of the table's one column of values is not `binding`. Where
+    scattered times were pooled, the model's time may be up to `leeway` from this one.
     """
 
     arm: str | None
@@ -26,6 +27,7 @@ class Row(NamedTuple):
     name: str | None
     origin: str
     binding: bool = True
+    leeway: float = 0.0
 
     @property
     def label(self) -> str:
@@ -59,7 +61,7 @@ def match(rows: Sequence[Row], table: Readouts, q: int) -> Int[Array, " r"]:
     position = np.concatenate(found)[order]
     first: dict[int, Row] = {}
     for index, row in zip(position.tolist(), rows, strict=True):
-        if first.setdefault(index, row) is not row:
+        if first.setdefault(index, row) is not row and not row.leeway + first[index].leeway:
             raise _mismatch(row, f"is the same readout of the model as {first[index].origin}")
     return jax.device_put(position)
 
@@ -122,13 +124,25 @@ def _at_times(rows: list[Row], outputs: np.ndarray, all_times: Any) -> Any:
     spacing = xp.minimum(spacing[1:], spacing[:-1])[xp.argsort(order)][nearest]
     rounding = np.minimum(_TIME_TOLERANCE * np.abs(times), _MOST_ROUNDING)
     allowed = xp.minimum(rounding, spacing / 100) + 2 * np.finfo(ts.dtype).eps * np.abs(times)
+    allowed += np.array([row.leeway for row in rows])
     close = xp.abs(ts[nearest] - times) <= allowed + 1e-12 * xp.abs(ts).max()
     if not is_traced(close) and not close.all():
         index = int(np.argmin(close))
         raise _mismatch(
             rows[index],
-            f"is at none of the model's times; the nearest is {ts[nearest[index]]:.12g}. Add it to "
-            "`ts`, or leave the row out with `where`",
+            f"is at none of the model's times; the nearest is {ts[nearest[index]]:.12g}. "
+            + (_other_unit(times, ts) or "Add it to `ts`, or leave the row out with `where`"),
         )
     message = "A time in the table is not among the model's. Outside `jit` the error names its row."
     return require(close, message, xp.asarray(outputs)[nearest])
+
+
+def _other_unit(times: np.ndarray, ts: np.ndarray) -> str | None:
+    """Advice, if the table's times would all be among the model's in another unit."""
+    for factor in (60, 1 / 60, 24, 1 / 24, 3600, 1 / 3600, 1440, 1 / 1440):
+        if np.isclose(factor * times[:100, None], ts, rtol=_TIME_TOLERANCE).any(1).all():
+            return (
+                f"The model's times are {factor:.4g} times the table's. To convert the table, give "
+                'the unit of the model, as in `time="time (min)"`'
+            )
+    return None

@@ -1,19 +1,28 @@
 """NONMEM's layout, in which doses and other events have rows among the readings."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxuq.data.layout import Columns, listed, named_columns
+from jaxuq.data.headings import Columns, listed, named_columns
 from jaxuq.data.numbers import decimal_mark, numbers
 from jaxuq.data.table import Table, simplified
 
+# Subjects differ in these by chance, unlike in a treatment, so they are part of the population.
+_DEMOGRAPHIC = re.compile(
+    "sex|sexf|gender|gend|male|female|race|ethn(ic|icity)?|age|b?wg?t|bw|weight|hg?t|height|bmi|bsa"
+)
 
-def keep_observations(table: Table, given: Mapping[str, Any], decimal: str | None) -> str | None:
+
+def keep_observations(
+    table: Table, given: Mapping[str, Any], decimal: str | None, renamed: bool
+) -> str | None:
     """Drop the rows that are not readings. Give the column that tells observables apart, if any.
 
     As in NONMEM, a reading has EVID = 0 and MDV = 0. Without those, a row with an AMT is a dose.
+    If the observables are `renamed`, that column is wanted even if it has one value.
     """
     items = {simplified(heading): heading for heading in table.headings}
     flags = [items[name] for name in ("evid", "mdv") if name in items]
@@ -44,10 +53,13 @@ def keep_observations(table: Table, given: Mapping[str, Any], decimal: str | Non
     if dropped.any():
         table.notes.append(f"Left out {dropped.sum():,} rows that are doses or have no reading.")
     table.keep(~dropped)
+    if pooled := [h for h in columns.free if _DEMOGRAPHIC.fullmatch(simplified(h))]:
+        table.used += pooled
+        table.notes.append(f"The subjects are one population, whatever their {', '.join(pooled)}.")
     if columns.take("observable") is not None or len(listed(given["value"])) > 1:
         return None
     choices = (items[name] for name in ("dvid", "ytype", "cmt") if items.get(name) in columns.free)
-    return next((h for h in choices if len(np.unique(table.labels(h)[0])) > 1), None)
+    return next((h for h in choices if renamed or len(np.unique(table.labels(h)[0])) > 1), None)
 
 
 def _is_positive(table: Table, heading: str | None) -> np.ndarray:
@@ -70,4 +82,7 @@ def _describe_doses(table: Table, dosing: list[str], subject: str, doses: np.nda
         of_subject[codes[first]] = table.frame[heading].to_numpy(object)[first]
         table.frame = table.frame.assign(**{heading: of_subject[codes]})
         if (count := len(np.unique(table.labels(heading)[0]))) > 1:
-            table.notes.append(f"The subjects' first doses have {count} values of {heading!r}.")
+            table.notes.append(
+                f"The subjects' first doses have {count} values of {heading!r}. Within one arm, "
+                "the model takes them to be equal."
+            )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuq.data.table import MISSING, NUMERAL, Table, plain
+from jaxuq.data.table import MISSING, NUMERAL, Percent, Table, plain
 
 _UNDER_LIMIT = re.compile(r"blq|bql|bloq|blod|<\s*l?lo[qd]", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
@@ -89,7 +89,7 @@ def numbers(table: Table, heading: str, decimal: str, lower_limit: float | None 
 def _simple_float(cell: object) -> float:
     """NaN unless Python can read it. `pandas.to_numeric` loses digits after many leading zeros."""
     try:
-        simple = "_" not in cell if isinstance(cell, str) else type(cell) in (int, float)
+        simple = "_" not in cell if isinstance(cell, str) else type(cell) in (int, float, Percent)
         return float(cell) if simple else np.nan  # pyright: ignore[reportArgumentType]
     except ValueError:
         return np.nan

@@ -9,14 +9,15 @@ import jax
 import numpy as np
 
 from jaxuq.data.assay import stand_in
-from jaxuq.data.columns import Column, Extras
-from jaxuq.data.groups import Groups, combined, first_of_each
+from jaxuq.data.columns import Column, Extras, expected_share
+from jaxuq.data.entries import Groups, combined, first_of_each
 from jaxuq.data.summary import Details, Influence, Readings, Summary
 
 # The weight of all groups' kurtosis in each one's, in readings.
 _KURTOSIS_PRIOR = 50
 # The weight of all groups' scatter between replicates in each one's, in degrees of freedom.
 _SCATTER_PRIOR = 4
+_QUARTILE_IN_SDS = 0.6745
 
 
 class _Cells(NamedTuple):
@@ -59,14 +60,16 @@ def _censored(groups: Groups, notes: list[str]) -> tuple[np.ndarray, np.ndarray,
 
 def summarise(
     groups: Groups,
-    summarised: bool,
     levels: tuple[list[float], list[float], bool],
     notes: list[str],
     **options: Any,
 ) -> Summary:
     """`levels` holds the quantiles, the thresholds, and whether to fit correlations."""
     value, lower, upper = _censored(groups, notes)
-    group, entries = groups.group, groups.entries
+    group, entries, summarised = groups.group, groups.entries, groups.centres is not None
+    medians, logged = (groups.centres == kind for kind in ("median", "geometric mean"))
+    if entries.side.any() and np.any(logged):
+        raise ValueError("Means beyond a limit cannot be read with geometric means. Pass `value`.")
     cell = combined(group, groups.replicate)
     if summarised:
         single = (entries.n == 1) & (entries.sd == 0) | (entries.side != 0)
@@ -87,14 +90,21 @@ def summarise(
         kurtosis = _kurtosis(deviation, group, n)
         extras = list(_extras(groups, value, deviation, lower, upper, *levels))
     columns = [(e.column, e.threshold, e.target, len(e.entries)) for e in extras]
-    kinds, *arrays = zip(*columns, strict=True) if extras else ((),)
+    if np.any(medians):
+        columns, rough = _quartiles(groups)
+        variance = np.where(medians, rough**2, variance)
+    kinds, *arrays = zip(*columns, strict=True) if columns else ((),)
     details = Details(
         rows=groups.rows,
         notes=tuple(notes),
         kurtosis=kurtosis,
         limits=(lower, upper) if entries.side.any() else None,
-        extras=Extras(kinds, *np.array(arrays, float)) if extras else None,
+        extras=Extras(kinds, *np.array(arrays, float)) if columns else None,
         spread_known=known > 0,
+        mean_known=np.logical_not(medians),
+        logged=logged,
+        noise_share=groups.noise_share,
+        drift=groups.drift,
     )
     summary = Summary(mean, np.sqrt(variance), n, **options, _details=details)
     of_variance = np.full(len(n), -1)
@@ -131,6 +141,31 @@ def summarise(
     readings = jax.device_put(Readings(value, *np.array([group, groups.subject], np.int32)))  # pyright: ignore[reportArgumentType]
     summary = summary._replace(influence=influence, readings=readings, linked=groups.linked)
     return summary._replace(same_subjects=_same_subjects(groups)) if groups.linked else summary
+
+
+def _quartiles(groups: Groups) -> tuple[list[tuple[Column, float, float, float]], np.ndarray]:
+    """The columns of the groups that have medians, and for each group an SD to set the scale."""
+    entries, first = groups.entries, first_of_each(groups.group)
+    if len(first) < len(groups.group):
+        raise ValueError("Medians of replicates cannot be pooled. Pass the replicates as `arm`.")
+    values = np.stack([entries.lower, entries.value, entries.upper], 1)[first]
+    # A quartile that equals its median is a tie, and a zero under positive readings is a limit.
+    positive = not np.any(values < 0)
+    values[:, ::2][(values[:, ::2] == values[:, 1:2]) | (values[:, ::2] == 0) & positive] = np.nan
+    gaps, size = np.abs(values[:, ::2] - values[:, 1:2]), np.abs(values[:, 1])
+    known = np.isfinite(gaps).any(1)
+    if not known.any():
+        raise ValueError("No median in the table has a quartile that differs from it.")
+    sd = _ratio(np.nansum(gaps, 1), np.isfinite(gaps).sum(1)) / _QUARTILE_IN_SDS
+    like_others = size * np.median(_ratio(sd, size)[known]) if positive else np.median(sd[known])
+    n = entries.n[first]
+    columns = [
+        (Column("quantile", group, group, level), value, expected_share(level, n[group]), n[group])
+        for group in np.flatnonzero(groups.centres == "median").tolist()
+        for level, value in zip((0.25, 0.5, 0.75), values[group], strict=True)
+        if np.isfinite(value)
+    ]
+    return columns, np.where(known, sd, like_others)
 
 
 def _same_subjects(groups: Groups) -> bool | None:
@@ -237,6 +272,7 @@ def _with_replicate_errors(
     kinds = [(c.kind, summary.rows[c.group].name) for c in summary.columns]
     family = np.array(list(map({kind: i for i, kind in enumerate(set(kinds))}.get, kinds)))
     scale = np.where([c.kind in ("mean", "variance") for c in summary.columns], target, 1)
+    scale[: summary.mean.size] = summary.assay.if_log(1, scale[: summary.mean.size])
     # Means that change sign have no relative error.
     scale = np.where((np.bincount(family, scale < 0) > 0)[family], 1, scale)
     count = np.bincount(column, minlength=size)

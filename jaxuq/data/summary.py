@@ -1,6 +1,7 @@
 """Statistics of a population, with their standard errors."""
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -11,20 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxuq._arrays import library
 from jaxuq._checks import as_count, as_floats, as_key, as_rows, as_vector, is_traced, require
-from jaxuq._compiled import jit
-from jaxuq._jax import divide, safe_sqrt
-from jaxuq.data.assay import Assay, chance_at_most
+from jaxuq.data.assay import Assay
 from jaxuq.data.columns import (
     Column,
     Extras,
+    only_quantiles,
     per_group,
     published_extras,
     select,
     share_error,
     targets_and_errors,
 )
+from jaxuq.data.features import features, resampled
 from jaxuq.data.matching import Row, match
+from jaxuq.data.printing import as_text
 from jaxuq.models.base import as_model
 from jaxuq.models.readouts import Readout
 
@@ -55,6 +58,11 @@ class Details(NamedTuple):
     limits: tuple[Any, Any] | None = None
     extras: Extras | None = None
     spread_known: Any = True
+    mean_known: Any = True
+    logged: Any = False
+    """Where the mean and the SD are those of logarithms."""
+    noise_share: Any = None
+    drift: Any = None
 
 
 class Summary(eqx.Module):
@@ -64,7 +72,11 @@ class Summary(eqx.Module):
     `sd` may be NaN where `n` is 1. `read_measurements` makes a summary from a table. With a
     leading axis on `mean`, this is a batch of summaries, which `vmap` maps over and `[]` indexes.
 
+    For medians with quartiles, leave out `mean` and `sd`, and give `quantiles`.
+
     Args:
+        geometric: whether `mean` and `sd` are geometric, the latter as a factor of at least 1.
+            Their logarithms are then kept, and fitted as the mean and SD of the log-readings.
         noise: the assay's standard deviation, which `sd` includes and the population does not.
         relative_noise: the same, as a share of the true value. The two add in quadrature. If
             neither is given, `fit_population` estimates both and `fit_moments` takes them as zero.
@@ -101,11 +113,12 @@ class Summary(eqx.Module):
 
     def __init__(
         self,
-        mean: Any,
-        sd: Any,
-        n: Any,
+        mean: Any = None,
+        sd: Any = None,
+        n: Any = None,
         noise: Any = None,
         *,
+        geometric: bool = False,
         relative_noise: Any = None,
         same_subjects: bool | None = None,
         error_floor: Any = 0.0,
@@ -117,7 +130,14 @@ class Summary(eqx.Module):
     ) -> None:
         if same_subjects is not None and not isinstance(same_subjects, bool | np.bool_):
             raise TypeError(f"`same_subjects` must be True, False or None, not {same_subjects!r}.")
-        if (mean := as_floats(mean, "mean")).ndim == 2:
+        if n is None or (mean is None) != (sd is None):
+            raise TypeError("A Summary needs `n`, and either `mean` and `sd` or `quantiles`.")
+        if geometric and (mean is None or quantiles or fractions):
+            raise ValueError(
+                "`geometric` needs `mean` and `sd`, and no `quantiles` or `fractions`."
+            )
+        first = _first_statistic(mean, quantiles)
+        if first.ndim == 2:
             each = {
                 "mean": mean,
                 "sd": sd,
@@ -127,17 +147,26 @@ class Summary(eqx.Module):
             }
             each |= {"quantiles": quantiles, "fractions": fractions, "correlations": correlations}
             common = {"same_subjects": same_subjects, "error_floor": error_floor}
-            vars(self).update(vars(_batch(each, variances=variances, **common)))
+            vars(self).update(
+                vars(_batch(len(first), each, variances=variances, geometric=geometric, **common))
+            )
             return
         details = _details or Details()
         self.same_subjects = None if same_subjects is None else bool(same_subjects)
         self.noise_stated = noise is not None or relative_noise is not None
-        self.mean = as_vector(mean, "mean")
-        size = self.mean.size
+        size = (first := as_vector(first, "mean")).size
         with nullcontext() if is_traced(n) else jax.ensure_compile_time_eval():
             n = per_group(n, "n", size)
             self.n = require(n >= 1, "`n` must be at least 1.", n)
+        extras = details.extras or published_extras(quantiles, fractions, correlations, n)
+        if mean is None:
+            extras, first, sd = only_quantiles(extras, size)
+            details = Details(mean_known=False, spread_known=False)
         sd = per_group(sd, "sd", size, finite=False)
+        if geometric:
+            first = jnp.log(require(first > 0, "A geometric `mean` must be positive.", first))
+            sd = jnp.log(require(~(sd < 1), "A geometric `sd` is a factor of at least 1.", sd))
+        self.mean, logged = first, np.logical_or(geometric, details.logged)
         sd = jnp.where(jnp.isnan(sd) & (n == 1), 0, sd)
         message = "`sd` must be finite and not negative. It may be NaN only where `n` is 1."
         self.sd = require(jnp.isfinite(sd) & (sd >= 0), message, sd)
@@ -145,14 +174,17 @@ class Summary(eqx.Module):
             _not_negative(noise, "noise", size),
             _not_negative(relative_noise, "relative_noise", size),
             *(as_vector(limit, "limit", finite=False) for limit in details.limits or ()),
+            least_for_log=_least_for_log(self.mean, self.sd, logged) if logged.any() else None,
+            noise_share=_optional(details.noise_share),
+            drift=_optional(details.drift),
         )
         # Traced sizes cannot shape the columns, so a single reading's variance is then all zeros.
         several = np.ones(size, bool) if is_traced(n) else np.asarray(n) > 1
         varied = np.flatnonzero(several & details.spread_known).tolist()
-        extras = details.extras or published_extras(quantiles, fractions, correlations, n)
+        averaged = np.flatnonzero(np.broadcast_to(details.mean_known, size)).tolist()
         extras = extras or Extras((), *np.zeros((3, 0), self.mean.dtype))
         self.columns = (
-            *(Column("mean", group, group) for group in range(size)),
+            *(Column("mean", group, group) for group in averaged),
             *(Column("variance", group, group) for group in varied if variances),
             *extras.columns,
         )
@@ -186,8 +218,30 @@ class Summary(eqx.Module):
     @property
     def labels(self) -> tuple[str, ...]:
         """What each column is."""
-        names = self.names
+        names = self.fitted_names
         return tuple(column.label(names) for column in self.columns)
+
+    @property
+    def fitted_names(self) -> tuple[str, ...]:
+        """`names`, with "log" before those whose logarithms are averaged."""
+        logged = np.zeros(len(self.names), bool)
+        if (least := self.assay.least_for_log) is not None and not is_traced(least):
+            logged = np.asarray(least).reshape(-1, len(logged))[0] > 0
+        return tuple("log " * bool(log) + n for log, n in zip(logged, self.names, strict=True))
+
+    def of_means(self, values: Any, otherwise: Any) -> Float[Array, " r"]:
+        """From one value for each column: each readout's mean's, or `otherwise` if it has none."""
+        averaged, size = select(self.columns, "mean")[1], self.mean.shape[-1]
+        if len(averaged) == size:
+            return values[:size]
+        known = np.isin(np.arange(size), averaged)
+        return library(values).where(known, values[np.cumsum(known) - 1], otherwise)
+
+    @property
+    def positions(self) -> np.ndarray:
+        """For each of `names`, the index of the model's readout. Eager only."""
+        self._require_aligned()
+        return np.arange(self.mean.size) if self.position is None else np.asarray(self.position)
 
     @property
     def readout(self) -> Int[Array, " m"]:
@@ -199,7 +253,7 @@ class Summary(eqx.Module):
     @property
     def readouts(self) -> dict[int, Readout]:
         """The table's arm, time and name for each of the model's outputs that it measured."""
-        pairs = zip(np.asarray(self.readout).tolist(), self.rows or (), strict=False)
+        pairs = zip(self.positions.tolist(), self.rows or (), strict=False)
         return {index: Readout(row.arm, row.time, row.name) for index, row in pairs}
 
     def aligned(self, model: Any, q: int) -> "Summary":
@@ -210,7 +264,11 @@ class Summary(eqx.Module):
         q = as_count(q, "q")
         table = None if model is None or self.rows is None else as_model(model).readouts()
         if self.rows is not None and table is not None:
-            return self._replace(position=match(self.rows, table, q), outputs=q)
+            position, assay = match(self.rows, table, q), self.assay
+            if assay.drift is not None:
+                lag = np.array([row.time for row in self.rows]) - table.times[position]
+                assay = dataclasses.replace(assay, lag=jnp.nan_to_num(lag).astype(self.sd.dtype))
+            return self._replace(position=position, outputs=q, assay=assay)
         self._require_aligned()
         if self.outputs != q:
             raise ValueError(f"The summary has {self.outputs} readouts, but the model has {q}.")
@@ -218,12 +276,12 @@ class Summary(eqx.Module):
 
     def by_position(self) -> "Summary":
         """This summary, to be matched to a model's outputs in the order of `names`."""
-        return self._replace(position=None, outputs=self.mean.shape[-1])
+        assay = dataclasses.replace(self.assay, lag=None)
+        return self._replace(position=None, outputs=self.mean.shape[-1], assay=assay)
 
     def with_noise(self, noise: Any, relative_noise: Any) -> "Summary":
         """This summary with another noise for each readout, and its error bars as they are."""
-        assay = Assay(noise, relative_noise, self.assay.lower, self.assay.upper)
-        return self._replace(assay=assay)
+        return self._replace(assay=self.assay.with_noise(noise, relative_noise))
 
     def with_fractions(self, readouts: np.ndarray, thresholds: np.ndarray) -> "Summary":
         """Also fit the fraction of each of these readouts' readings above its threshold."""
@@ -278,7 +336,7 @@ class Summary(eqx.Module):
         u = as_rows(u, "u", finite=False)
         if u.shape[1] != self.outputs:
             raise ValueError(f"`u` has {u.shape[1]} columns, but the summary needs {self.outputs}.")
-        return _features(self, u)
+        return features(self, u)
 
     def resampled(self, key: PRNGKeyArray) -> "Summary":
         """A bootstrap replicate: each target moves by its standard error, which stays as it is.
@@ -286,7 +344,7 @@ class Summary(eqx.Module):
         With readings, each subject gets a normal multiplier, so statistics that share subjects
         move together. Without them the columns move independently.
         """
-        return _resampled(self, as_key(key))
+        return resampled(self, as_key(key))
 
     def _require_aligned(self) -> None:
         if self.outputs is None:
@@ -303,20 +361,31 @@ class Summary(eqx.Module):
         return changed
 
     def __str__(self) -> str:
-        if is_traced(self) or self.mean.ndim > 1:
-            return repr(self)
-        width = max(map(len, self.names))
-        lines = [f"{'':{width}} {'n':>7} {'mean':>10} {'± error':>10} {'sd':>10}"]
-        numbers = (np.asarray(column) for column in (self.n, self.mean, self.sigma, self.sd))
-        for name, n, mean, error, sd in zip(self.names, *numbers, strict=False):
-            spread = f"{sd:.4g}" if n > 1 or sd > 0 else "-"
-            lines.append(f"{name:{width}} {n:7.0f} {mean:10.4g} {error:10.3g} {spread:>10}")
-        return "\n".join([*lines, *self.notes])
+        return repr(self) if is_traced(self) or self.mean.ndim > 1 else as_text(self)
 
 
-def _batch(arguments: dict[str, Any], **common: Any) -> Summary:
+def _first_statistic(mean: Any, quantiles: Any) -> Array:
+    """The means, or else some quantiles: whichever gives the shape of a summary."""
+    if mean is not None:
+        return as_floats(mean, "mean")
+    if not isinstance(quantiles, Mapping) or not quantiles:
+        raise TypeError("Give `mean` and `sd`, or `quantiles` such as {0.25: ..., 0.75: ...}.")
+    return as_floats(next(iter(quantiles.values())), "quantiles")
+
+
+def _least_for_log(mean: Array, sd: Array, logged: np.ndarray) -> Float[Array, " r"]:
+    """So far under the readings that only a solver's error or an exact zero lies below it."""
+    least = jnp.exp(jnp.where(logged, mean - 10 - 6 * sd, 0))
+    return jax.lax.stop_gradient(jnp.maximum(least, jnp.finfo(least.dtype).tiny) * logged)
+
+
+def _optional(array: Any) -> Array | None:
+    return None if array is None else jax.device_put(array)
+
+
+def _batch(size: int, arguments: dict[str, Any], **common: Any) -> Summary:
     """Arguments with a row for each summary are mapped over, and the others are shared."""
-    size, mapped = len(arguments["mean"]), {}
+    mapped = {}
     for name, given in arguments.items():
         parts = given if isinstance(given, Mapping) else {} if given is None else {None: given}
         for label, part in parts.items():
@@ -346,50 +415,3 @@ def _as_floor(value: Any) -> Float[Array, " 2"]:
         raise ValueError("`error_floor` must be one number, or a pair for means and variances.")
     floor = require(floor >= 0, "`error_floor` must not be negative.", floor)
     return floor if floor.size == 2 else floor * np.array([1, 2], floor.dtype)
-
-
-@jit
-def _features(summary: Summary, u: Float[Array, "n q"]) -> Float[Array, "n m"]:
-    u = u if summary.position is None else u[:, summary.position]
-    reading, noise = summary.assay.moments(u)
-    deviation = reading - summary.mean
-    square = deviation**2 + noise
-    blocks = [reading, jnp.where(summary.n > 1, square, 0)[:, _varied(summary)]]
-    for kind in ("quantile", "fraction"):
-        index, group, _ = select(summary.columns, kind)
-        variance = summary.assay.variance(u)[:, group]
-        below = chance_at_most(summary.threshold[index], u[:, group], variance)
-        blocks.append(below if kind == "quantile" else 1 - below)
-    # The correlation to first order. The bare product would add the errors of both variances.
-    index, a, b = select(summary.columns, "correlation")
-    scores, squares = divide(deviation, summary.sd), divide(square, summary.sd**2)
-    excess = (squares[:, a] + squares[:, b]) / 2 - 1
-    blocks.append(scores[:, a] * scores[:, b] - summary.target[index] * excess)
-    return jnp.hstack(blocks).astype(u.dtype)
-
-
-def _varied(summary: Summary) -> np.ndarray | slice:
-    group = select(summary.columns, "variance")[1]
-    return slice(None) if len(group) == len(summary.mean) else group
-
-
-@jit
-def _resampled(summary: Summary, key: PRNGKeyArray) -> Summary:
-    target, sigma, influence = summary.target, summary.sigma, summary.influence
-    column_key, subject_key = jax.random.split(key)
-    z = jax.random.normal(column_key, target.shape, target.dtype)
-    if influence is not None:
-        multipliers = jax.random.normal(subject_key, (influence.subjects,), target.dtype)
-        moves = influence.value * multipliers[influence.subject]
-        z = z.at[influence.column].set(0).at[influence.column].add(moves)
-    moved = target + sigma * z
-    # A lognormal step keeps a variance positive, with the same mean and standard deviation.
-    index, group, _ = select(summary.columns, "variance")
-    step = jnp.log1p(divide(sigma[index], target[index]) ** 2)
-    variance = target[index] * jnp.exp(safe_sqrt(step) * z[index] - step / 2)
-    moved = moved.at[index].set(variance)
-    index = select(summary.columns, "quantile", "fraction", "correlation")[0]
-    least = np.array([-(summary.columns[i].kind == "correlation") for i in index], moved.dtype)
-    moved = moved.at[index].set(jnp.clip(moved[index], least, 1))
-    sd = summary.sd.at[group].set(safe_sqrt(variance).astype(summary.sd.dtype))
-    return summary._replace(mean=moved[: len(sd)], sd=sd, target=moved)

@@ -43,18 +43,23 @@ def _folded(label: str) -> str:
     return label.rstrip(".").casefold() + "".join(found[0] for found in _GENOTYPE.finditer(label))
 
 
+class Percent(float):
+    """A number that its sheet shows with a per cent sign, as it is shown."""
+
+
 @dataclass
 class Table:
     """Cells, with the number of each row's line or its label in a DataFrame.
 
-    In NONMEM's layout, `used` lists the columns that said which rows are readings, and
-    `doses_so_far` counts the doses that each row's subject has had.
+    `captions` holds the text above and below the rows. `used` lists the columns that a known
+    layout accounts for. In NONMEM's, `doses_so_far` counts the doses of each row's subject.
     """
 
     frame: "pd.DataFrame"
     row_word: str
     separator: str | None = None
     notes: list[str] = field(default_factory=list)
+    captions: list[str] = field(default_factory=list)
     used: list[str] = field(default_factory=list)
     doses_so_far: np.ndarray | None = None
 
@@ -64,6 +69,15 @@ class Table:
 
     def origin(self, row: Any) -> str:
         return f"{self.row_word} {self.frame.index[row]}"
+
+    def origins(self, rows: np.ndarray) -> str:
+        return ", ".join(map(self.origin, rows[:5])) + (" and more" if len(rows) > 5 else "")
+
+    def put(self, heading: str, cells: Any) -> str:
+        """Add or replace a column."""
+        self.frame = self.frame.copy(deep=False)
+        self.frame[heading] = np.array(cells, object)
+        return heading
 
     def error(self, row: int, heading: str, cause: str) -> ValueError:
         cell = self.frame[heading].iloc[row]
@@ -106,23 +120,26 @@ class Table:
         if self.doses_so_far is not None:
             self.doses_so_far = self.doses_so_far[rows]
 
+    def rows_with(self, heading: str, wanted: Any, argument: str) -> np.ndarray:
+        """Which rows have the wanted value, or one of several, under `heading`."""
+        codes, labels = self.labels(heading)
+        present, chosen = {labels[code]: code for code in np.unique(codes)}, []
+        for value in map(arm_name, wanted if np.ndim(wanted) else [wanted]):
+            alike = [label for label in present if _folded(label) == _folded(value)]
+            if value not in present and len(alike) != 1:
+                raise ValueError(
+                    f"`{argument}` asks for {value!r} under {heading!r}, but the rows left have "
+                    f"only {sorted(present)[:20]}."
+                )
+            chosen.append(present[value if value in present else alike[0]])
+        return np.isin(codes, chosen)
+
     def select(self, where: Mapping[str, Any] | None) -> None:
         """Keep the rows that have one of the wanted values in each column of `where`."""
         if not isinstance(where, Mapping | None):
             raise TypeError(f"`where` must be a dictionary of columns and values, not {where!r}.")
         before = len(self.frame)
         for name, wanted in (where or {}).items():
-            heading = self.find(name, "where")
-            codes, labels = self.labels(heading)
-            present, chosen = {labels[code]: code for code in np.unique(codes)}, []
-            for value in map(arm_name, wanted if np.ndim(wanted) else [wanted]):
-                alike = [label for label in present if _folded(label) == _folded(value)]
-                if value not in present and len(alike) != 1:
-                    raise ValueError(
-                        f"`where` asks for {value!r} under {heading!r}, but the rows left have "
-                        f"only {sorted(present)[:20]}."
-                    )
-                chosen.append(present[value if value in present else alike[0]])
-            self.keep(np.isin(codes, chosen))
+            self.keep(self.rows_with(self.find(name, "where"), wanted, "where"))
         if len(self.frame) < before:
             self.notes.append(f"`where` kept {len(self.frame):,} of {before:,} rows.")

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxuq.data.table import MISSING, NUMERAL, Table, plain
+from jaxuq.data import workbook
+from jaxuq.data.table import MISSING, NUMERAL, Percent, Table, plain
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,11 +22,18 @@ _SEPARATORS = (",", ";", "\t", "|", " ")
 _LINES_ABOVE_HEADER = 100
 
 
-def load(source: Any, is_heading: IsHeading, encoding: str) -> Table:
+def load(source: Any, is_heading: IsHeading, encoding: str, sheet: Any) -> Table:
     """Read a path, an open text file, a DataFrame or a dictionary of columns."""
     import pandas as pd
 
-    if isinstance(source, str | os.PathLike | io.TextIOBase):
+    suffix = Path(source).suffix.casefold() if isinstance(source, str | os.PathLike) else None
+    if suffix in workbook.SUFFIXES:
+        table = _table_on_sheet(Path(source).expanduser(), sheet, is_heading)
+    elif suffix in (".xls", ".xlsb", ".ods"):
+        raise ValueError(f"{source} cannot be read. Save it as .xlsx, or as CSV.")
+    elif sheet is not None:
+        raise ValueError("`sheet` is for the path of an .xlsx file, which `table` is not.")
+    elif isinstance(source, str | os.PathLike | io.TextIOBase):
         table = table_in(_text_of(source, encoding), is_heading)
     elif isinstance(source, pd.DataFrame | Mapping):
         frame = pd.DataFrame(source)
@@ -51,16 +59,35 @@ def _text_of(source: Any, encoding: str) -> str:
         return Path(source).expanduser().read_text(encoding=encoding)
     except UnicodeError as error:
         raise ValueError(
-            f"{source} is not {encoding} text. Save it as CSV in UTF-8, pass `encoding`, such as "
-            f'"cp1252" or "utf-16", or pass a DataFrame from `pandas.read_excel`: {error}.'
+            f"{source} is not {encoding} text. Save it as .xlsx or as CSV in UTF-8, or pass "
+            f'`encoding`, such as "cp1252" or "utf-16": {error}.'
         ) from None
 
 
-def table_in(text: str, is_heading: IsHeading) -> Table:
+def _table_on_sheet(path: Path, sheet: Any, is_heading: IsHeading) -> Table:
+    """A sheet is laid out as a text file is, but its numbers have no decimal mark to doubt."""
+
+    def has_header(grid: workbook.Grid) -> bool:
+        rows = grid[:_LINES_ABOVE_HEADER]
+        known = ([is_heading(str(cell)) for cell in row if cell != ""] for row in rows)
+        return any(sum(row) > 1 or any(row) and len(row) > 2 for row in known)
+
+    grid, name = workbook.read_sheet(path, sheet, has_header)
+    csv.writer(text := io.StringIO(), delimiter="\t", lineterminator="\n").writerows(grid)
+    table = table_in(text.getvalue(), is_heading, grid)
+    table.notes.insert(0, f"Read the sheet {name!r}.")
+    if shown := [h for h, cells in table.frame.items() if Percent in map(type, cells)]:
+        table.notes.append(f"Read 25% as 25, as the sheet shows it, under {shown}.")
+    return table
+
+
+def table_in(text: str, is_heading: IsHeading, grid: workbook.Grid | None = None) -> Table:
+    """With a `grid`, the text is its cells between tabs, and the table gets those cells."""
     import pandas as pd
 
     lines = text.split("\n", _LINES_ABOVE_HEADER)[:_LINES_ABOVE_HEADER]
-    header, separator = _find_header(lines, is_heading)
+    header, separator = _find_header(lines, is_heading, _SEPARATORS if grid is None else ("\t",))
+    separator = separator if grid is None else "\t"
     _refuse_table_above(lines[:header], separator, is_heading)
     # Blank lines take the title's place, so that line numbers stay those of the file.
     body = "\n" * header + text.split("\n", header)[-1]
@@ -98,8 +125,26 @@ def table_in(text: str, is_heading: IsHeading) -> Table:
     notes = [f"Skipped the text above the header on line {header + 1}."] if titles else []
     if is_header.any():
         notes.append(f"Read on past the repeated header on line {frame.index[is_header][0]}.")
-    headings = [plain(heading) for heading in first[named]]
-    return Table(frame.loc[~is_header, named].set_axis(headings, axis=1), "line", separator, notes)
+    footnotes = _footnotes(frame, filled) & (named.sum() > 1)
+    if footnotes.any():
+        notes.append(f"Skipped the text below the table, from line {frame.index[footnotes][0]}.")
+    captions = [*lines[:header], *frame.iloc[footnotes, 0]]
+    frame = frame.loc[~is_header & ~footnotes, named]
+    if grid is not None:
+        cells = np.array(grid, object)[np.ix_(frame.index - 1, frame.columns)]
+        frame = pd.DataFrame(cells, frame.index, dtype=object)
+    frame = frame.set_axis([plain(heading) for heading in first[named]], axis=1)
+    return Table(frame, "line" if grid is None else "row", separator, notes, captions)
+
+
+def _footnotes(frame: "pd.DataFrame", filled: np.ndarray) -> np.ndarray:
+    """The last rows, if they hold only a sentence such as "Values are mean ± SD"."""
+    found = np.zeros(len(frame), bool)
+    for row in range(len(frame) - 1, 0, -1):
+        if filled[row, 1:].any() or len(frame.iloc[row, 0].split()) < 3:
+            break
+        found[row] = True
+    return found
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -112,15 +157,22 @@ def _count_numbers(cells: list[str]) -> int:
     return sum(NUMERAL.fullmatch(cell) is not None for cell in cells)
 
 
-def _find_header(lines: list[str], is_heading: IsHeading) -> tuple[int, str]:
+def _find_header(
+    lines: list[str], is_heading: IsHeading, separators: tuple[str, ...]
+) -> tuple[int, str]:
     """The line and the separator that give the most known headings."""
     best, found = (False, 0, 0), None
-    for separator in _SEPARATORS:
+    for separator in separators:
         for index, line in enumerate(lines):
             cells = _cells(line, separator)
             known = sum(map(is_heading, cells))
-            # A title's words may look like headings, so spaces are the last resort.
-            score = (separator != " " and len(cells) > 1, known, len(cells))
+            # A title's words may look like headings, so spaces are the last resort. A cell
+            # may hold a comma, but hardly a tab.
+            score = (
+                separator != " " and len(cells) > 1 and "\t" not in "".join(cells),
+                known,
+                len(cells),
+            )
             if known and score > best:
                 best, found = score, (index, separator if len(cells) > 1 else ",")
     if found is None:

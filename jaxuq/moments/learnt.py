@@ -33,7 +33,7 @@ def has_spreads(terms: Terms) -> bool:
     """Whether the data say how wide the population is, so that a reference can be learnt."""
     data = terms.target.statistics
     kinds = {column.kind for column in data.columns} if isinstance(data, Summary) else set()
-    return "variance" in kinds
+    return "variance" in kinds or "quantile" in kinds and "mean" not in kinds
 
 
 def labels_of(ensemble: Ensemble, terms: Terms) -> Labels:

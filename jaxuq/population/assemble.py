@@ -18,7 +18,7 @@ from jaxuq.population.result import GoodnessOfFit, Population
 from jaxuq.population.solve import Fitted
 from jaxuq.population.study import Study, allowed, standard_nodes
 from jaxuq.reference.family import Family
-from jaxuq.reference.measured import labels_of
+from jaxuq.reference.measured import labelled, labels_of
 from jaxuq.reference.statistics import Statistics
 
 _NODES = 4096
@@ -48,6 +48,7 @@ def assemble(study: Study, data: Summary, found: list[Fitted], key: PRNGKeyArray
     )
     guesses, data = data, data.with_noise(assay.noise, assay.relative_noise)
 
+    estimate = estimate._replace(residuals=labelled(data, np.asarray(estimate.residuals)))
     labels, findings, reweighting, fits = labels_of(data, statistics), [], None, estimate.converged
     if not estimate.passes:
         reweighting = fit_moments(

@@ -119,8 +119,9 @@ def _nodes_for(statistics: Statistics, inputs: int) -> int:
 def _first_guess_of_noise(data: Summary, observables: np.ndarray) -> np.ndarray:
     """Noise is part of every SD, so it starts at a share of each observable's smaller ones."""
     mean, sd, n, sigma = map(np.asarray, (data.mean, data.sd, data.n, data.sigma))
-    sd = np.where(sd > 0, sd, sigma[: len(n)] * np.sqrt(n))
-    cv, guesses = sd / np.maximum(np.abs(mean), sd), np.empty((2, len(n)))
+    sd = np.where(sd > 0, sd, data.of_means(sigma, 1) * np.sqrt(n))
+    cv, guesses = data.assay.if_log(sd, sd / np.maximum(np.abs(mean), sd)), np.empty((2, len(n)))
+    sd = sd * np.exp(data.assay.if_log(mean, 0))
     for group in (observables == number for number in np.unique(observables)):
         guesses[:, group] = [[sd[group].min() / 5], [np.quantile(cv[group], 0.25) / 2.5]]
     return guesses

@@ -1,6 +1,6 @@
 """Search the whole prior for individuals whose outputs match the measured means."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,20 +22,22 @@ class Start(NamedTuple):
 
 def find_starts(study: Study, pilot: Ensemble, varying: tuple[int, ...]) -> list[Start]:
     """Distinct minima, best first, by Levenberg–Marquardt steps from many of the pilot's nodes."""
-    coordinates, statistics = study.coordinates, study.statistics
-    position, scale, mean = map(
-        np.asarray, (statistics.position, statistics.scale, statistics.mean)
-    )
-    # Outputs are compared as asinh(u / SD), on which scale an individual has about this variance.
+    coordinates = study.coordinates
+    statistics: Any = study.statistics  # Its methods are annotated for JAX, and get NumPy here.
+    mean, assay = np.asarray(statistics.mean), statistics.assay
+    # Outputs are compared on the scale of their means, where an individual has about this variance.
     # The typical individual's outputs differ from the population's mean by about half of it.
-    variance = 1 / (1 + (mean / scale) ** 2)
+    variance = statistics.slope_of_mean(0) ** 2
     n, floor = (np.asarray(part)[: mean.size] for part in (statistics.count, statistics.floor))
     error = np.sqrt(variance / n + (variance / 2) ** 2 + floor**2)
     penalty = np.linalg.inv(np.asarray(coordinates.factor))
     lower, upper = np.asarray(coordinates.lower) + 0.01, np.asarray(coordinates.upper) - 0.01
 
     def misfits(u: np.ndarray) -> np.ndarray:
-        return (np.arcsinh(u[:, position] / scale) - np.arcsinh(mean / scale)) / error
+        u = statistics.measured(u)
+        if assay.least_for_log is not None:
+            u = assay.with_noise(0, 0).moments(u)[0]
+        return (statistics.scaled_mean(u) - statistics.scaled_mean(mean)) / error
 
     def linearised(y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         _, misfit, slopes, ok = study.differentiate(y, study.step, misfits)

@@ -30,15 +30,20 @@ class FromReadings(NamedTuple):
 
 
 def labels_of(summary: Summary, statistics: Statistics) -> list[str]:
-    """What each statistic is. Eager only."""
+    """What each statistic is, but for the means that were not measured. Eager only."""
     pairs, edges = np.asarray(statistics.pairs).T.tolist(), np.asarray(statistics.edge).tolist()
     columns = [
         *(column for column in summary.columns if column.kind in ("mean", "variance")),
         *(Column("correlation", a, b) for a, b in pairs),
         *map(lambda g, e: Column("fraction", g, g, e), statistics.edge_of.tolist(), edges),
     ]
-    names = summary.names
+    names = summary.fitted_names
     return [column.label(names).replace("fraction above", "share below") for column in columns]
+
+
+def labelled(summary: Summary, values: np.ndarray) -> np.ndarray:
+    """Of one value for each statistic, those that `labels_of` names."""
+    return np.append(values[select(summary.columns, "mean")[1]], values[summary.mean.size :])
 
 
 def statistics_of(
@@ -58,7 +63,7 @@ def statistics_of(
     of_pair, *pairs = select(summary.columns, "correlation")
     of_edge, edge_of, _ = select(summary.columns, "quantile", "fraction")
     spread = summary.sd > 0
-    scale = xp.where(spread, summary.sd, summary.sigma[:size] * xp.sqrt(summary.n))
+    scale = xp.where(spread, summary.sd, summary.of_means(summary.sigma, 1) * xp.sqrt(summary.n))
     above = np.array([summary.columns[i].kind == "fraction" for i in of_edge], bool)
     published = (
         xp.asarray(np.stack(pairs)),
@@ -84,14 +89,18 @@ def statistics_of(
     overlaps = _overlaps(summary, xp.asarray(arms)[first], first, count, known)
 
     def on_our_scale(errors: Array) -> Float[Array, " m"]:
-        of_means = errors[:size] / xp.hypot(scale, summary.mean)
+        of_means = summary.of_means(errors, 0) / summary.assay.if_log(
+            1, xp.hypot(scale, summary.mean)
+        )
         both = xp.concatenate([of_means, errors[of_variance] / scale[varied] ** 2])
         return xp.pad(both, (0, len(count) - len(both)))
 
     # Readings that are all equal, such as zeros at t = 0, fix a mean loosely and nothing else.
     silent = ~spread[varied] | (summary.n[varied] == 1)
+    # Where there are only quantiles, the mean is a placeholder with an error too wide to count.
+    unmeasured = summary.of_means(0 * summary.sigma, 1e6)
     guard = [
-        xp.where(spread, 0.03, 1) * on_our_scale(summary.sigma)[:size] + model_error,
+        xp.where(spread, 0.03, 1) * on_our_scale(summary.sigma)[:size] + model_error + unmeasured,
         xp.where(silent, 1e6, 0),
         0 * correlation,
         xp.where(spread[edge_of], 0.5 / summary.n[edge_of], 1e6),
@@ -100,7 +109,7 @@ def statistics_of(
     # Fisher's z has about this error, and a share at most half of it.
     of_extras = xp.where(xp.arange(len(count)) >= size + varied.size, count**-0.5, 0)
     observed = [
-        xp.arcsinh(summary.mean / scale),
+        summary.assay.if_log(summary.mean, xp.arcsinh(summary.mean / scale)),
         xp.full(varied.size, LEAST_VARIANCE, dtype),
         xp.arctanh(MOST_CORRELATION * correlation),
         share,

@@ -2,7 +2,8 @@
 
 Each is put on a scale where its sampling error is close to normal. In order they are:
 
-    mean           asinh(mean / s), with s the readout's measured SD: a logarithm, but through zero
+    mean           asinh(mean / s), with s the readout's measured SD: a logarithm, but through zero.
+                   A mean of logarithms is left as it is
     variance       log(variance / s²)
     correlation    Fisher's z, atanh(r)
     share          the average of Φ((edge − reading) / width), a smoothed distribution function
@@ -75,12 +76,24 @@ class Statistics(eqx.Module):
         if not phi.size:
             return self.assay
         (additive, relative), assay = library(phi).exp(phi)[:, self.observable], self.assay
-        noises = assay.noise * additive, assay.relative_noise * relative
-        return Assay(*noises, assay.lower, assay.upper)
+        return assay.with_noise(assay.noise * additive, assay.relative_noise * relative)
+
+    def measured(self, u: Outputs) -> Float[Array, "n r"]:
+        """Each readout's true value, from the model's outputs."""
+        return self.assay.sampled(u[:, self.position])
+
+    def scaled_mean(self, mean: Any) -> Any:
+        """Means of the readings, on the scale of their statistics."""
+        return self.assay.if_log(mean, library(mean).arcsinh(mean / self.scale))
+
+    def slope_of_mean(self, shift: Any) -> Any:
+        """The derivative of that by the mean, in measured SDs, `shift` of them from the data."""
+        slope = 1 / library(self.mean).hypot(1, self.mean / self.scale + shift)
+        return self.assay.if_log(self.scale, slope)
 
     def features(self, u: Outputs, assay: Assay) -> Features:
         """For each individual, the columns whose averages over a population give the statistics."""
-        u = u[:, self.position]
+        u = self.measured(u)
         width = (assay.variance(u)[:, self.edge_of] + self.width**2) ** 0.5
         return self._features(*assay.moments(u), (self.edge - u[:, self.edge_of]) / width)
 
@@ -103,7 +116,7 @@ class Statistics(eqx.Module):
 
     def values(self, moments: Moments) -> Values:
         xp = library(moments)
-        means = xp.arcsinh(self.mean / self.scale + moments.shift)
+        means = self.scaled_mean(self.mean + self.scale * moments.shift)
         variances = 2 * xp.log(moments.sd[self.varied])
         return xp.concatenate([means, variances, xp.arctanh(moments.correlation), moments.share])
 
@@ -111,7 +124,7 @@ class Statistics(eqx.Module):
         """How the statistics change with each row of `changes` in the features' averages."""
         xp, (a, b), (shift, sd, r, _) = library(changes), self.pairs, moments
         of_shift, of_square, of_product, of_share = self._blocks(changes)
-        of_mean = of_shift / xp.hypot(1, self.mean / self.scale + shift)
+        of_mean = of_shift * self.slope_of_mean(shift)
         of_log_variance = (of_square - 2 * shift * of_shift) / sd**2
         of_covariance = of_product - shift[a] * of_shift[:, b] - shift[b] * of_shift[:, a]
         of_r = of_covariance / (sd[a] * sd[b])
@@ -128,7 +141,7 @@ class Statistics(eqx.Module):
         of independent individuals that the rows `u` are as accurate as.
         """
         xp, copies = library(u), len(normal) // len(u)
-        readings = assay.read(xp.tile(u[:, self.position], (copies, 1)), normal)
+        readings = assay.read(xp.tile(self.measured(u), (copies, 1)), normal)
         to_edges = (self.edge - readings[:, self.edge_of]) / self.width
         to_edges = xp.where(self.counted, xp.where(to_edges < 0, -_FURTHEST, _FURTHEST), to_edges)
         features = self._features(readings, 0, to_edges)
@@ -183,7 +196,7 @@ class Statistics(eqx.Module):
 
         It is negligible unless the readings pile up near the edge, as against a ceiling.
         """
-        xp, u = library(u), u[:, self.position]
+        xp, u = library(u), self.measured(u)
         below = chance_at_most(self.edge, u[:, self.edge_of], assay.variance(u)[:, self.edge_of])
         errors = xp.where(self.counted, xp.matmul(weights, below) - moments.share, 0)
         return xp.pad(errors, (len(self.observed) - self.edge.size, 0))

@@ -13,7 +13,15 @@ KINDS = {
         sd="sd",
         n="n",
         assay=Fields(
-            Assay, noise="noise", relative_noise="relative_noise", lower="lower", upper="upper"
+            Assay,
+            noise="noise",
+            relative_noise="relative_noise",
+            lower="lower",
+            upper="upper",
+            least_for_log=Entry("least_for_log", default=None),
+            noise_share=Entry("noise_share", default=None),
+            drift=Entry("drift", default=None),
+            lag=Entry("lag", default=None),
         ),
         rows="groups",
         notes="notes",
@@ -31,7 +39,15 @@ KINDS = {
         noise_stated=Entry("noise_stated", default=True),
     ),
     "Readings": Fields(Readings, value="value", readout="group", subject="subject"),
-    "Group": Fields(Row, arm="arm", time="time", name="name", origin="origin", binding="binding"),
+    "Group": Fields(
+        Row,
+        arm="arm",
+        time="time",
+        name="name",
+        origin="origin",
+        binding="binding",
+        leeway=Entry("leeway", default=0.0),
+    ),
     "Statistic": Fields(Column, kind="kind", group="group", other="other", level="level"),
     "Influence": Fields(
         Influence, column="statistic", subject="subject", value="value", subjects="subjects"
