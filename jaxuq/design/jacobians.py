@@ -42,7 +42,7 @@ def jacobians(
     prior, ok, (n, dim) = prior_of(ensemble), ensemble.ok, ensemble.x.shape
     require_fits((*ensemble.u.shape, dim), "ensemble")
     x = jnp.where(ok[:, None], ensemble.x, ensemble.x[ok.argmax()])
-    if neighbours is None and ensemble.model is not None:
+    if neighbours is None and ensemble.model is not None and ensemble.runnable:
         J = _differentiate(ensemble.model, x)
         J = _without_noise(J, x, ensemble.filled, ok)
         return _to_unit_inputs(prior, J, x) if unit_inputs else J

@@ -80,12 +80,12 @@ def _if_changed(old: Any, new: Any) -> Any:
     return old if len(old) == len(new) and all(map(operator.is_, old, new)) else new
 
 
-def primitives(jaxpr: Any) -> Iterator[str]:
-    """The name of each equation, with those of its loops, branches and calls."""
+def primitives(jaxpr: Any, skip: str | None = None) -> Iterator[str]:
+    """The name of each equation, with those of its loops, branches and calls, but for `skip`."""
     for eqn in jaxpr.eqns:
         yield eqn.primitive.name
-        for inner in jaxprs_in_params(eqn.params):
-            yield from primitives(inner)
+        for inner in () if eqn.primitive.name == skip else jaxprs_in_params(eqn.params):
+            yield from primitives(inner, skip)
 
 
 def value_key(value: Any) -> Hashable:

@@ -52,6 +52,11 @@ class Traced:
         return any("callback" in name for name in primitives(self.jaxpr))
 
     @functools.cached_property
+    def always_calls_back(self) -> bool:
+        """Whether every call runs Python code on the host, unlike a check that may raise there."""
+        return not {"pure_callback", "io_callback"}.isdisjoint(primitives(self.jaxpr, skip="cond"))
+
+    @functools.cached_property
     def draws(self) -> bool:
         """Whether it draws from a key. In float64 the key gives other numbers, so another model."""
         return "random_bits" in primitives(self.jaxpr)

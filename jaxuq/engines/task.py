@@ -109,6 +109,28 @@ class FunctionTask(Task):
     def row(self, attempts: Sequence[Attempt]) -> Row:
         return Partial(_call, self.function, self.arrays)
 
+    # Code behind a callback may be costly, so its groups of rows are not padded.
+    def kernel(self, attempt: Attempt, rows: Any, demand: Demand) -> Kernel:
+        kernel = super().kernel(attempt, rows, demand)
+        if not self.function.always_calls_back:
+            return kernel
+        row, x64 = self.row([attempt]), jax.config.read("jax_enable_x64")
+
+        def call(x: Any) -> Any:
+            if not len(x):
+                return np.empty((0, self.outputs), x.dtype), np.empty(0, np.int32)
+            with jax.enable_x64(x64):
+                results = run_all(row, len(x), x)
+            return tuple(map(np.asarray, results)) if isinstance(x, np.ndarray) else results
+
+        return kernel._replace(call=call, most=kernel.group)
+
+    def run_traced(self, x: Float[Array, "n d"], backend: Backend | None) -> Results:
+        if not self.function.always_calls_back:
+            return super().run_traced(x, backend)
+        _refuse_fused(backend)
+        return run_all(self.row(self.attempts(eager=False)), len(x), x)
+
 
 def _call(function: Traced, arrays: list[Any], x: Array) -> tuple[Array, Array]:
     return checked(function(arrays, x), status_of_inputs(x))

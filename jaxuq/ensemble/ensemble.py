@@ -83,6 +83,11 @@ class Ensemble(eqx.Module):
         return self._model.unpack()
 
     @property
+    def runnable(self) -> bool:
+        """Whether the model can be run at new points: it is known, and is not bare labels."""
+        return self.model is not None and as_model(self.model).runnable
+
+    @property
     def names(self) -> tuple[str, ...]:
         """The names of the inputs."""
         return default_names(self.x.shape[-1]) if self.prior is None else self.prior.names

@@ -51,7 +51,7 @@ class DensityRatio(OnCells):
 
     @property
     def _on_cells(self) -> bool:
-        return self.ensemble.model is None or self.gap is not None
+        return not self.ensemble.runnable or self.gap is not None
 
     def ratio(self, x: Rows) -> Float[Array, " n"]:
         if (model := self.ensemble.model) is None or self._on_cells:

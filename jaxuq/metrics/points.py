@@ -83,7 +83,7 @@ def as_measure(measure: Any, name: str, dim: int | None = None) -> Prior:
         raise ValueError(f"`{name}` has {measure.dim} inputs, where {dim} are needed to compare.")
     if isinstance(measure, Distribution) and not isinstance(measure, OnCells):
         ensemble = measure.ensemble
-        if ensemble.model is None or ensemble.prior is None:
+        if not ensemble.runnable or ensemble.prior is None:
             return CellDensity(ensemble, measure.weights)  # pyright: ignore[reportCallIssue]
     return measure
 

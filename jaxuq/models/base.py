@@ -87,8 +87,36 @@ def _flat(outputs: Any) -> Float[Array, " q"]:
 
 
 def _task(function: ModelLike, x: jax.ShapeDtypeStruct) -> Task:
-    traced, arrays = snapshot(_describe, function, x)
+    try:
+        traced, arrays = snapshot(_describe, function, x)
+    except Exception as error:
+        if needs_value := _request_for_value(error):
+            raise NotJaxError(needs_value) from error
+        error.add_note("If `model` is not written in JAX, give `push_forward` an `executor`.")
+        raise
     return FunctionTask(x, arrays, partial(_task, function), traced)
+
+
+class NotJaxError(TypeError):
+    """A function needed the value of x, as NumPy and Python's `if` do, so JAX cannot trace it."""
+
+    reason = "JAX cannot trace `model`, which uses NumPy or Python on the values of x."
+
+    def __str__(self) -> str:
+        return (
+            f"{self.reason} Write it with `jax.numpy`. Or run it at a few hundred nodes with "
+            "`runs = push_forward(model, prior, n, key=key, executor=...)`, and use "
+            f"`emulate(runs)` in its place. JAX says: {super().__str__().splitlines()[0]}"
+        )
+
+
+def _request_for_value(error: BaseException | None) -> BaseException | None:
+    """NumPy may raise an error of its own from JAX's."""
+    errors = jax.errors
+    conversions = errors.TracerArrayConversionError, errors.TracerIntegerConversionError
+    while error and not isinstance(error, (errors.ConcretizationTypeError, *conversions)):
+        error = error.__cause__ or error.__context__
+    return error
 
 
 def _describe(function: ModelLike, recorder: Recorder, x: jax.ShapeDtypeStruct) -> Traced:

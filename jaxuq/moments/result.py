@@ -176,10 +176,11 @@ class MomentFit(Distribution):
     @property
     def model(self) -> ModelLike:
         """The ensemble's model."""
-        if self.ensemble.model is None:
+        if self.ensemble.model is None or not self.ensemble.runnable:
             raise ValueError(
                 "This needs to solve the model at new points. Pass `model=` to `Ensemble` or "
-                "`load`, or use `resample` to draw from the nodes."
+                "`load`, or use `resample` to draw from the nodes. For a simulator that is not "
+                "JAX, fit on the nodes of its `emulate`d model."
             )
         return self.ensemble.model
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxuq._checks import as_count, as_key, as_scalar, require, require_eager, require_fits
 from jaxuq._compiled import jit
 from jaxuq._jax import divide, matmul
-from jaxuq.ensemble.push_forward import push_forward
+from jaxuq.ensemble.push_forward import push_forward, solve_nodes
 from jaxuq.models.base import ModelLike
 from jaxuq.moments.arguments import as_settings, as_terms
 from jaxuq.moments.audit import audit
@@ -82,7 +82,7 @@ def fit_stochastic(
     if not isinstance(solver, optax.GradientTransformation):
         raise TypeError(f"`solver` must be an Optax optimiser, but is {solver!r}.")
     pilot_key, key = jax.random.split(as_key(key))
-    pilot = push_forward(model, prior, n, key=pilot_key)
+    pilot = solve_nodes(model, prior.nodes(pilot_key, n), prior)
     terms = as_terms(pilot, y, sigma, A, None, None, regulariser)
     nodes = as_nodes(pilot)
     # The batches' sums cost little beside the model, so they are always taken in float64.

@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, as_strings, require_eager
 from jaxuq.data.summary import Summary
-from jaxuq.ensemble.push_forward import push_forward
+from jaxuq.ensemble.push_forward import solve_nodes
 from jaxuq.models.base import ModelLike, as_model
 from jaxuq.moments.fit import FitError, InfeasibleError
 from jaxuq.population.assemble import assemble
@@ -86,7 +86,7 @@ def _prepare(
     key: Any,
 ) -> tuple[Study, Family, list[Start], Summary]:
     # The model need only run where the population lies, so any share of the prior may fail.
-    pilot = push_forward(model, prior, _PILOT_NODES, key=pilot_key, max_dropped=1, progress=False)
+    pilot = solve_nodes(model, prior.nodes(pilot_key, _PILOT_NODES), prior, 1, progress=False)
     x = np.asarray(pilot.x, float)
     assert pilot.model is not None
     data = jax.tree.map(_in_numpy, data.aligned(model, pilot.u.shape[1]))

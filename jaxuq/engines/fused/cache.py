@@ -6,15 +6,11 @@ import os
 import tempfile
 from pathlib import Path
 
+from jaxuq._cache import directory
+
 MAX_FILES = 500
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def directory() -> Path:
-    if chosen := os.environ.get("JAXUQ_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxuq"
 
 
 def key_of(*ingredients: str) -> str:
