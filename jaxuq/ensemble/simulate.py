@@ -122,7 +122,7 @@ def _labels(model: Any) -> Model | None:
 
 
 class _Runs:
-    """The outcomes so far. It raises as soon as more than `max_dropped` of the nodes have failed."""
+    """The outcomes so far. It raises once more than `max_dropped` of the nodes have failed."""
 
     def __init__(self, n: int, unusable: int, max_dropped: float) -> None:
         self.n, self.unusable, self.max_dropped = n, unusable, max_dropped
@@ -136,7 +136,8 @@ class _Runs:
             with np.errstate(over="ignore"):
                 outcome = outcome.astype(jax.dtypes.canonicalize_dtype(float))
             if np.isfinite(outcome).all():
-                return self._store(job, outcome)
+                self._store(job, outcome)
+                return
         self.failures[job.node] = job, outcome if isinstance(outcome, BaseException) else None
         failed = len(self.failures) + self.unusable
         if failed / self.n > self.max_dropped or failed == self.n:
