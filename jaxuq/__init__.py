@@ -25,7 +25,7 @@ from jaxuq.metrics.densities import Estimate
 from jaxuq.metrics.points import EvaluationPoints, Weighed
 from jaxuq.metrics.stopping import Convergence
 from jaxuq.models.base import Model
-from jaxuq.models.events import Bolus, Infusion, Switch
+from jaxuq.models.events import Bolus, Infusion, Switch, When
 from jaxuq.models.labelled import Arms, Labelled
 from jaxuq.models.ode import ODEModel
 from jaxuq.models.reactions import ReactionNetwork
@@ -135,6 +135,7 @@ __all__ = [
     "Status",
     "Summary",
     "Switch",
+    "When",
     "TargetESS",
     "Truncated",
     "Weighed",

@@ -45,10 +45,30 @@ class StepError(NamedTuple):
     rate: Array | None = None
 
 
+class Advice(NamedTuple):
+    """What `review` says of a trial step. Every entry is a float, or None if the model needs none.
+
+    `trial` is the state before any transition, and a state that is `floorless` is held to `rtol`
+    alone. A finite `retry` rejects the step for one that long. The rest holds if the step is
+    accepted: the new `peak` and `status`, the `limit` of the next step, the `shift` to subtract
+    from the time, and the step size to `restart` from.
+    """
+
+    trial: State
+    peak: State
+    status: Array
+    floorless: State | None = None
+    retry: Array | None = None
+    limit: Array | None = None
+    shift: Array | None = None
+    restart: Array | None = None
+
+
 class Progress(NamedTuple):
     """The controller's state. `peak` is each state's largest size so far, and `h` the next step.
 
-    `rounding` is Σ ε h|λ| over the steps so far, if the scheme watches that.
+    `rounding` is Σ ε h|λ| over the steps so far, if the scheme watches that. A `limit` shortens the
+    next step without changing `h`. It is zero when a transition is due.
     """
 
     peak: State
@@ -58,6 +78,7 @@ class Progress(NamedTuple):
     steps: Array
     stiff_steps: Array
     status: Array
+    limit: Array | None = None
 
     @staticmethod
     def at_start(y0: State, status: Array) -> "Progress":
@@ -111,7 +132,7 @@ class Controller(diffrax.AbstractStepSizeController):
         return _adapt(self, t0, t1, y0, y1_candidate, y_error, controller_state)
 
     def is_idle(self) -> Array:
-        return (self.earlier.status != SolveStatus.OK) | (self.length <= 0)
+        return ~self.unfinished(self.earlier._replace(elapsed=jnp.zeros_like(self.length)))
 
     def _end_of_next_step(self, progress: Progress) -> Array:
         h, last = self.plan(progress)
@@ -132,41 +153,65 @@ class Controller(diffrax.AbstractStepSizeController):
         )
 
     def unfinished(self, progress: Progress) -> Array:
-        return (progress.status == SolveStatus.OK) & (progress.elapsed < self.length)
+        return (progress.status == SolveStatus.OK) & (
+            (progress.elapsed < self.length) | _is_pending(progress)
+        )
 
     def plan(self, progress: Progress) -> tuple[Array, Array]:
         """The next step, cut so that equal ones reach the stop, and whether it is the last."""
-        left, running = self.length - progress.elapsed, self.unfinished(progress)
-        count = jnp.where(running, jnp.maximum(jnp.ceil(stop_gradient(left) / progress.h), 1), 1)
-        return jnp.where(running, left / count, 0), count == 1
+        left, longest = self.length - progress.elapsed, self.tolerances.longest
+        stepping = (progress.status == SolveStatus.OK) & (left > 0)
+        wanted = progress.h if longest is None else jnp.minimum(progress.h, longest)
+        count = jnp.where(stepping, jnp.maximum(jnp.ceil(stop_gradient(left) / wanted), 1), 1)
+        h = jnp.where(stepping, left / count, 0)
+        if progress.limit is None:
+            return h, count == 1
+        return jnp.where(progress.limit < h, progress.limit, h), (count == 1) & (
+            progress.limit >= h
+        )
 
     def judge(
-        self, progress: Progress, y: State, trial: State, estimate: StepError, h: Array, last: Array
+        self,
+        progress: Progress,
+        y: State,
+        trial: State,
+        estimate: StepError,
+        h: Array,
+        last: Array,
+        advice: Advice | None = None,
     ) -> tuple[Array, Progress]:
         """Whether to accept a step of size `h` from `y` to `trial`, and the progress after that."""
         running, size = self.unfinished(progress), jnp.maximum(jnp.abs(y), jnp.abs(trial))
-        peak, brief = jnp.maximum(progress.peak, size), self.tolerances.brief
-        is_brief = h <= brief * (progress.elapsed + brief * self.length)
-        weights = jnp.where(is_brief & (progress.peak == 0), 0, 1 / self._allowance(size, peak))
+        peak = jnp.maximum(progress.peak, size)
+        is_new = self.tolerances.is_brief(h, progress.elapsed, self.length) & (progress.peak == 0)
+        floorless = None if advice is None else advice.floorless
+        weights = jnp.where(is_new, 0, 1 / self._allowance(size, peak, floorless))
         # Adding 0 y turns an infinite state, whose weight is zero, into a rejection.
         squared = _squared_norm(estimate.error + 0 * trial, weights) / (len(y) // (1 + self.probed))
-        accepted = running & (squared <= 1)
+        squared = jnp.where(_is_pending(progress), 0, squared)
+        accepted, shortened = running & (squared <= 1), last
 
         # XLA vectorises the logarithm in float32 only, and a step size needs no more.
         power = jnp.log(squared.astype(jnp.float32)) * (-0.5 / self.scheme.error_order)
         factor = jnp.clip(SAFETY * jnp.exp(power), SHRINK, GROW).astype(h.dtype)
         next_h = h * jnp.where(jnp.isnan(squared), SHRINK, factor)
-        # A step that was cut short to meet the stop says little about the next one.
-        next_h = jnp.where(accepted & last & (factor >= 1), jnp.maximum(next_h, progress.h), next_h)
+        if progress.limit is not None:
+            shortened |= progress.limit < progress.h
+        # A step that was cut short says little about the next one.
+        next_h = jnp.where(shortened & (factor >= 1), jnp.maximum(next_h, progress.h), next_h)
 
         progress = progress._replace(
-            peak=jnp.where(accepted, peak, progress.peak),
-            h=jnp.where(running, next_h, progress.h),
-            steps=progress.steps + running,
+            h=jnp.where(running, next_h, progress.h), steps=progress.steps + running
         )
-        going_on = running & ~(accepted & last)
+        if advice is not None:
+            accepted, progress = _advised(progress, advice, accepted)
+            peak = jnp.append(advice.peak, peak[len(advice.peak) :])
+        progress = progress._replace(peak=jnp.where(accepted, peak, progress.peak))
+        going_on = running & ~(accepted & last) & (progress.status == SolveStatus.OK)
         progress = self._give_up_if_hopeless(progress, estimate, weights, h, accepted, going_on)
         after = jnp.where(last, self.length, progress.elapsed + h)
+        if advice is not None and advice.shift is not None:
+            after -= advice.shift
         return accepted, progress._replace(elapsed=jnp.where(accepted, after, progress.elapsed))
 
     def _give_up_if_hopeless(
@@ -200,13 +245,37 @@ class Controller(diffrax.AbstractStepSizeController):
             status = jnp.where(rounding > MOST_ROUNDING, jnp.int32(SolveStatus.IMPRECISE), status)
         return progress._replace(stiff_steps=stiff_steps, status=status)
 
-    def _allowance(self, size: State, peak: State) -> State:
+    def _allowance(self, size: State, peak: State, floorless: State | None) -> State:
         allowed, atol = self.tolerances.relative(size, peak), self.tolerances.atol
+        if floorless is not None:
+            # Only a tighter attempt has such states, and they may need thousands of steps.
+            alone = 10 * self.tolerances.rtol * size + self.tolerances.underflow(size.dtype)
+            allowed = jnp.where(jnp.tile(floorless, 1 + self.probed) > 0, alone, allowed)
         if not self.probed:
             return allowed + atol
         own, probe = jnp.split(allowed, 2)
         # The probe only has to catch steps that are far too long.
         return jnp.append(own + atol, 10 * (own + atol + probe))
+
+
+def _is_pending(progress: Progress) -> Any:
+    return False if progress.limit is None else progress.limit == 0
+
+
+def _advised(progress: Progress, advice: Advice, accurate: Array) -> tuple[Array, Progress]:
+    """Whether a step is still accepted after its review, and the progress after that."""
+    accepted = accurate
+    if advice.retry is not None and advice.limit is not None:
+        accepted &= advice.retry == jnp.inf
+        # A step that error control rejects may be too wrong to tell where anything lies.
+        retry = jnp.where(accurate, advice.retry, jnp.inf)
+        progress = progress._replace(limit=jnp.where(accepted, advice.limit, retry))
+    if advice.restart is not None:
+        restart = jnp.where(accepted, advice.restart, jnp.inf)
+        least = 64 * jnp.finfo(restart.dtype).eps * progress.elapsed
+        progress = progress._replace(h=jnp.minimum(progress.h, jnp.maximum(restart, least)))
+    status = jnp.where(accepted, advice.status.astype(jnp.int32), progress.status)
+    return accepted, progress._replace(status=status)
 
 
 # `diffeqsolve` traces its loop three times, and this lets the three share one trace.
@@ -217,16 +286,19 @@ def _adapt(
     t1: Array,
     y0: Any,
     y1: Any,
-    estimate: StepError,
+    report: tuple[StepError, Advice | None],
     old: Progress,
 ) -> Any:
+    estimate, advice = report
+    y1 = y1 if advice is None else (advice.trial, *y1[1:])
     y, trial, last = jnp.concatenate(y0), jnp.concatenate(y1), t1 >= controller.length
     # Rounding may lengthen a step of a few ulps, and a rejection must still shorten the next.
     h = jnp.minimum(t1 - t0, old.h)
-    arguments = stop_gradient((old, y, trial, estimate, h, last))
+    arguments = stop_gradient((old, y, trial, estimate, h, last, advice))
     accepted, progress = stop_gradient(controller).judge(*arguments)
-    # Only the time is differentiated, since it follows the times of the stops.
-    progress = progress._replace(elapsed=jnp.where(accepted, t1, t0))
+    # Only the time is differentiated, since it follows the times of the stops and the crossings.
+    shift = 0 if advice is None or advice.shift is None else advice.shift
+    progress = progress._replace(elapsed=jnp.where(accepted, t1 - shift, t0))
     going_on, results = controller.unfinished(progress), diffrax.RESULTS
     result = results.where(going_on, results.successful, results.event_occurred)
     end = controller._end_of_next_step(progress)

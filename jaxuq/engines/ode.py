@@ -46,9 +46,13 @@ class ODETask(Task):
         scheme = Scheme(self.solver or retry.EXPLICIT, self.rtol, self.max_steps, hands_over)
         functions = self.system.setup, self.system.field, self.system.observe
         may_widen = eager and self.x.dtype == np.float32 and not any(f.draws for f in functions)
-        return retry.attempts(
+        rungs = retry.attempts(
             scheme, may_widen=may_widen, must_widen=may_widen and self._too_fine()
         )
+        if not eager:
+            return rungs
+        may_slide, may_sink = self.system.survey.thresholds > 0, self.system.watches_floor
+        return retry.with_shortcuts(rungs, may_slide=may_slide, may_sink=may_sink)
 
     def _too_fine(self) -> bool:
         """Whether float32 cannot hold the tolerance, or the times at which the field is read."""

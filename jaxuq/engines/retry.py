@@ -3,7 +3,10 @@
     1. With the default solver, Tsit5, which stops at stiffness.
     2. The chosen solver, or Rodas5P.
     3. In an eager float32 call, the same again in float64.
-    4. For an ODE, the same again with tolerances 100 times tighter.
+    4. For an ODE, the same again with tolerances 100 times tighter. It follows sunk states too.
+
+An eager call adds two shortcuts to the first rung. It starts without the code for sliding, which
+only the rows that slide then get, and it gives rows whose states sink a tighter attempt at once.
 
 `retry_rows` follows it eagerly, with just the rows that failed. `retry_masked` follows it for one
 row in traced code, where every attempt is compiled whether or not it runs.
@@ -28,11 +31,15 @@ EXPLICIT, STIFF = diffrax.Tsit5(), Rodas5P()
 
 
 class Attempt(NamedTuple):
-    """One rung of the policy. A plain function has no `scheme`. `widened` is in float64."""
+    """One rung of the policy. A plain function has no `scheme`. `widened` is in float64.
+
+    A rung that is `only` for one failure lets the rows with any other pass it by.
+    """
 
     scheme: Scheme | None = None
     widened: bool = False
     tighter: bool = False
+    only: SolveStatus | None = None
 
 
 def attempts(
@@ -48,6 +55,19 @@ def attempts(
     if may_widen and not must_widen:
         rungs.append(Attempt(dataclasses.replace(scheme, watches_rounding=True)))
     return *rungs, Attempt(scheme, may_widen), Attempt(scheme, may_widen, tighter=True)
+
+
+def with_shortcuts(
+    rungs: Sequence[Attempt], *, may_slide: bool, may_sink: bool
+) -> tuple[Attempt, ...]:
+    """The eager rungs, where one that no row needs costs nothing."""
+    (first, *rest), own = rungs, [rungs[0]]
+    if may_slide and first.scheme is not None:
+        quick = first._replace(scheme=dataclasses.replace(first.scheme, slides=False))
+        own = [quick, first._replace(only=SolveStatus.SLIDING)]
+    if may_sink:
+        own.append(first._replace(tighter=True, only=SolveStatus.UNDERFLOW))
+    return *own, *rest
 
 
 def _worth_retrying(status: Any, more_digits: bool = False) -> Any:
@@ -66,7 +86,8 @@ def retry_rows(
     for before, attempt in itertools.pairwise(rungs):
         if not (statuses := np.asarray(status)).any():
             break
-        rows = np.flatnonzero(_worth_retrying(statuses, attempt.widened and not before.widened))
+        wanted = _worth_retrying(statuses, attempt.widened and not before.widened)
+        rows = np.flatnonzero(wanted if attempt.only is None else statuses == attempt.only.value)
         if rows.size:
             new_u, new_status = run(attempt, x[rows])
             u, status = _put(u, rows, new_u), _put(status, rows, new_status)

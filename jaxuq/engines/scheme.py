@@ -16,7 +16,8 @@ class Scheme:
     """`rtol` is None for the precision's default.
 
     A scheme that `watches_stiffness` stops with the status STIFF once stability holds its steps
-    down. One that `watches_rounding` stops with IMPRECISE once float32 loses too many digits.
+    down. One that `watches_rounding` stops with IMPRECISE once float32 loses too many digits. One
+    that never `slides` is quicker, and stops with SLIDING where the solution would.
     """
 
     solver: Any = field(compare=False)
@@ -24,6 +25,7 @@ class Scheme:
     max_steps: int
     watches_stiffness: bool = False
     watches_rounding: bool = False
+    slides: bool = True
     # A solver may hold arrays, which cannot be hashed.
     _solver_key: Hashable = field(init=False, repr=False)
 

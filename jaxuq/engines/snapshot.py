@@ -62,9 +62,14 @@ class Traced:
         return "random_bits" in primitives(self.jaxpr)
 
     def __call__(self, arrays: Sequence[Any], *arguments: Any) -> Any:
-        constants = [arrays[c] if type(c) is int else c for c in self.constants]
-        results = eval_jaxpr(self.jaxpr, constants, *arrays[: self.leaves], *arguments)
+        inputs, count = self.inputs(arrays, *arguments), len(self.constants)
+        results = eval_jaxpr(self.jaxpr, inputs[:count], *inputs[count:])
         return jax.tree.unflatten(self.structure, results)
+
+    def inputs(self, arrays: Sequence[Any], *arguments: Any) -> list[Any]:
+        """The values of the jaxpr's constants, and then of its arguments."""
+        constants = [arrays[c] if type(c) is int else c for c in self.constants]
+        return [*constants, *arrays[: self.leaves], *arguments]
 
 
 _distinct: "weakref.WeakValueDictionary[Hashable, Traced]" = weakref.WeakValueDictionary()

@@ -18,21 +18,31 @@ class SolveStatus(IntEnum):
     # From here on the solver gave up, and another attempt may succeed.
     STALLED = 103
     OUT_OF_STEPS = 104
-    # These two only pass a row on to the next attempt, and are never its final status.
-    STIFF = 105
-    IMPRECISE = 106
+    STIFF = 105  # These two only pass a row on to the next attempt,
+    IMPRECISE = 106  # and are never its final status.
+    SLIDING = 107
+    UNDERFLOW = 108
+    ENDLESS = 109
+    UNSTEADY = 110
 
     def __str__(self) -> str:
         return self.name
 
 
 _REASONS = {
-    SolveStatus.BAD_INPUT: "the input, the initial state or the field there is not finite",
+    SolveStatus.BAD_INPUT: "the input, the initial state or the field there is not finite, or an "
+    "event's time is before `t0` or its `stop` before its `start`",
     SolveStatus.STALLED: "the step size collapsed, as when the solution blows up or the field is "
     "NaN",
     SolveStatus.OUT_OF_STEPS: "the step budget ran out: raise `max_steps`, or leave `solver` unset "
     "if the model is stiff",
     SolveStatus.BAD_OUTPUT: "the model's output is not finite",
+    SolveStatus.SLIDING: "the solution slides along more than four thresholds at once: smooth "
+    "the field's jumps",
+    SolveStatus.UNDERFLOW: "a state fell below the smallest number that can be held, and would "
+    "then grow again: solve for its logarithm",
+    SolveStatus.ENDLESS: "an event fires without end, ever faster or again and again at one instant",
+    SolveStatus.UNSTEADY: "the dynamics reach no steady state from `guess`",
 }
 
 

@@ -27,6 +27,9 @@ class Tolerances(NamedTuple):
     where peakᵢ is the largest |yᵢ| so far, and the seed is the smallest initial value that is not
     zero. So no default has units. A state that has been zero so far has no size of its own: its
     error is ignored in a step shorter than `brief` times the time since the last stop.
+
+    The fields from `longest` on are None unless the model needs them: the longest step, the first
+    step of a transient, and 1 for each state that the readouts may magnify.
     """
 
     rtol: Any
@@ -36,6 +39,10 @@ class Tolerances(NamedTuple):
     of_largest: Any
     seed: Any
     brief: Any
+    tighter: Any
+    longest: Any = None
+    first: Any = None
+    magnified: Any = None
 
     @staticmethod
     def of(rtol: float | None, atol: State | None, y0: State, tighter: Array) -> "Tolerances":
@@ -51,7 +58,7 @@ class Tolerances(NamedTuple):
             advice = "" if double else " Turn on x64, call the model eagerly, or raise it."
             raise ValueError(f"`rtol` is {rtol:g}, beyond {np.dtype(dtype)}'s precision.{advice}")
         rtol = rtol_in(dtype, rtol)
-        factor = jnp.where(tighter, min(1.0, max(1e-2, 64 * eps / rtol)), 1).astype(dtype)
+        factor = jnp.where(tighter, min(1.0, max(1e-2, 8 * eps / rtol)), 1).astype(dtype)
         automatic = atol is None
         return Tolerances(
             rtol=rtol * factor,
@@ -61,10 +68,22 @@ class Tolerances(NamedTuple):
             of_largest=jnp.where(tighter, 8 * eps, 0).astype(dtype) if double else 0.0,
             seed=sizes.min(where=sizes > 0, initial=jnp.inf),
             brief=max(1e-2 * rtol, 64 * eps),
+            tighter=jnp.asarray(tighter, dtype),
         )
 
     def relative(self, size: State, peak: State) -> State:
         """The error allowed in each state, apart from `atol`."""
+        return self.rtol * size + self.floor(peak)
+
+    def floor(self, peak: State) -> State:
         largest = peak.max()
-        floor = self.of_seed * jnp.minimum(self.seed, largest) + self.of_largest * largest
-        return self.rtol * size + self.of_peak * peak + (floor + jnp.finfo(size.dtype).tiny)
+        common = self.of_seed * jnp.minimum(self.seed, largest) + self.of_largest * largest
+        return self.of_peak * peak + (common + jnp.finfo(peak.dtype).tiny)
+
+    def is_brief(self, h: Array, elapsed: Array, length: Array) -> Array:
+        return h <= self.brief * (elapsed + self.brief * length)
+
+    @staticmethod
+    def underflow(dtype: Any) -> float:
+        """The size below which a state's products with small rates lose their digits."""
+        return 1e3 * float(np.finfo(dtype).tiny)

@@ -1,18 +1,35 @@
-"""Doses and changes of regime at given times."""
+"""Doses, changes of regime and resets, as users describe them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jaxuq._checks import as_count, as_vector, is_traced, require
-from jaxuq.engines.system import Segment
+from jaxuq._checks import as_count, as_floats, as_vector, is_traced, require
 from jaxuq.models.readouts import as_times
-from jaxuq.models.states import StateLayout
+
+
+def as_interval(value: Any, name: str) -> float | None:
+    """A positive length of time, in float64."""
+    if value is None:
+        return None
+    if is_traced(value) or callable(value):
+        raise TypeError(f"`{name}` must be a plain number, not one that is traced or depends on x.")
+    if (times := as_times(value, name)).size > 1 or times[0] <= 0:
+        raise ValueError(f"`{name}` must be one positive number, but is {value!r}.")
+    return float(times[0])
+
+
+def _as_time(value: Any, name: str) -> Any:
+    return value if callable(value) else as_times(value, name)
+
+
+def _as_size(value: Any, name: str, times: Any) -> Any:
+    if callable(value):
+        return value
+    return as_vector(value, name) if callable(times) else _per_time(value, name, times)
 
 
 def _per_time(value: Any, name: str, times: Array) -> Float[Array, " times"]:
@@ -26,150 +43,120 @@ def _as_state(state: Any) -> int | str:
     return state if isinstance(state, str) else as_count(state, "state", minimum=0)
 
 
+def _as_repeats(every: Any, count: Any) -> tuple[float | None, int | None]:
+    if every is None and count is not None:
+        raise ValueError("`count` needs `every`, the interval between the doses.")
+    return as_interval(every, "every"), None if count is None else as_count(count, "count")
+
+
 class Bolus(eqx.Module):
     """Add `amount` to one `state` at each `time`.
 
-    `amount` is a number, one number for each time, or a function of x that gives either. `state`
-    is a position, or a name: a key of a dictionary of states, or a species of a reaction network.
+    `time` and `amount` are numbers, vectors, or functions of x that give either. `state` is a
+    position, or a name: a key of a dictionary of states, or a species of a reaction network. With
+    `every`, each dose is repeated at that interval: `count` times in all, or else without end.
     """
 
-    time: Float[Array, " times"]
+    time: Any
     amount: Any
     state: int | str
+    every: float | None = eqx.field(static=True)
+    count: int | None = eqx.field(static=True)
 
-    def __init__(self, time: Any, amount: Any, state: int | str = 0) -> None:
-        self.time, self.state = as_times(time, "time"), _as_state(state)
-        self.amount = amount if callable(amount) else _per_time(amount, "amount", self.time)
+    def __init__(
+        self, time: Any, amount: Any, state: int | str = 0, *, every: Any = None, count: Any = None
+    ) -> None:
+        self.time, self.state = _as_time(time, "time"), _as_state(state)
+        self.amount = _as_size(amount, "amount", self.time)
+        self.every, self.count = _as_repeats(every, count)
 
 
 class Infusion(eqx.Module):
     """Add `rate` to the derivative of one `state`, from each `start` to its `stop`.
 
-    `rate` and `state` are given as a Bolus's `amount` and `state` are.
+    Its times, `rate`, `state`, `every` and `count` are given as a Bolus's are.
     """
 
-    start: Float[Array, " times"]
-    stop: Float[Array, " times"]
+    start: Any
+    stop: Any
     rate: Any
     state: int | str
+    every: float | None = eqx.field(static=True)
+    count: int | None = eqx.field(static=True)
 
-    def __init__(self, start: Any, stop: Any, rate: Any, state: int | str = 0) -> None:
-        start, stop = as_times(start, "start"), as_times(stop, "stop")
-        if start.size != stop.size:
-            raise ValueError(f"`start` has {start.size} times, but `stop` has {stop.size}.")
-        self.stop = require(stop > start, "`stop` must be later than `start`.", stop)
-        self.start, self.state = start, _as_state(state)
-        self.rate = rate if callable(rate) else _per_time(rate, "rate", start)
+    def __init__(
+        self,
+        start: Any,
+        stop: Any,
+        rate: Any,
+        state: int | str = 0,
+        *,
+        every: Any = None,
+        count: Any = None,
+    ) -> None:
+        start, stop = _as_time(start, "start"), _as_time(stop, "stop")
+        if not (callable(start) or callable(stop)):
+            _require_pairs(start, stop)
+            stop = require(stop > start, "`stop` must be later than `start`.", stop)
+        self.start, self.stop, self.state = start, stop, _as_state(state)
+        self.rate = _as_size(rate, "rate", start)
+        self.every, self.count = _as_repeats(every, count)
+
+
+def _require_pairs(start: Any, stop: Any) -> None:
+    if start.size != stop.size:
+        raise ValueError(f"`start` has {start.size} times, but `stop` has {stop.size}.")
 
 
 class Switch(eqx.Module):
-    """From `time` on, follow another `field(t, y, x)`.
+    """From `time` on, follow another `field(t, y, x)`. `time` may be a function of x.
 
-    With no `field`, it marks times at which the model's own field jumps, so that no step
-    crosses them.
+    With no `field`, it only makes a step end at that time.
     """
 
-    time: Float[Array, " times"]
+    time: Any
     field: Callable[..., Any] | None
 
     def __init__(self, time: Any, field: Callable[..., Any] | None = None) -> None:
-        if field is not None and not callable(field):
-            raise TypeError(f"`field` must be a function of (t, y, x), but is {field!r}.")
-        self.time, self.field = as_times(time, "time"), field
+        if field is not None:
+            require_function(field, "field")
+        self.time, self.field = _as_time(time, "time"), field
 
 
-Event = Bolus | Infusion | Switch
+class When(eqx.Module):
+    """When `trigger(t, y, x)`, a comparison, turns true, the state becomes `then(t, y, x)`.
 
-
-class Schedule(eqx.Module):
-    """The times at which a solve stops: every reading and every event, in order.
-
-    Segment i runs from stop i − 1 to stop i, and may have length zero. Reading j is the state after
-    segment `readings[j]`. All arithmetic on times is in float64, unless they are traced.
+    It fires again each time that the trigger has been false and turns true. If the trigger is
+    already true at `t0`, it fires there only with `at_start`. Those that fire at one instant act in
+    the order given, each on the state that the one before left.
     """
 
-    # The `Segment` of each, with no doses yet, since those may depend on x.
-    times: Segment
-    readings: Int[Array, " times"]
-    events: tuple[Event, ...]
-    _segments_of_events: tuple[Int[Array, " times"], ...]
+    trigger: Callable[..., Any]
+    then: Callable[..., Any]
+    at_start: bool = eqx.field(static=True)
 
-    def __init__(self, t0: Any, ts: Any, events: Sequence[Event], read: str) -> None:
-        if (t0 := as_times(t0, "t0")).size > 1:
-            raise ValueError(f"`t0` must be one number, but has shape {t0.shape}.")
-        given = [(e.start, e.stop) if isinstance(e, Infusion) else (e.time,) for e in events]
-        xp: Any = jnp if is_traced(t0, ts, given) else np
-        groups = [xp.concatenate([_snapped(times, [t0], xp) for times in own]) for own in given]
-        ts = _snapped(ts, [t0, *jax.tree.leaves(given)], xp)
-        t0 = xp.asarray(t0, float)
-        ts = require(ts >= t0, "`ts` must not be earlier than `t0`.", ts)
-        groups = [require(g >= t0, "`events` must not be earlier than `t0`.", g) for g in groups]
-        # The sort is stable, so this order decides what a reading at an event's time sees.
-        groups = [*groups, ts] if read == "after" else [ts, *groups]
-        times = xp.concatenate(groups)
-        order = xp.argsort(times, stable=True)
-        segments = xp.split(xp.argsort(order), np.cumsum([len(group) for group in groups])[:-1])
-        self.readings = segments.pop(-1 if read == "after" else 0)
-        # Nothing is solved past the last reading.
-        stops = xp.minimum(times[order], ts.max())
-        starts = xp.concatenate([t0, stops[:-1]])
-        regimes = latest = xp.zeros(len(times), int)
-        switches = [pair for pair in zip(events, segments, strict=True) if changes_field(pair[0])]
-        for number, (_, at) in enumerate(switches, 1):
-            since = xp.where(at < xp.arange(len(times))[:, None], at + 1, 0).max(1)
-            regimes, latest = xp.where(since > latest, number, regimes), xp.maximum(since, latest)
-        self.times = Segment(starts, stops, stops - starts, stops[-1] - starts, regimes, None, None)
-        self.events, self._segments_of_events = tuple(events), tuple(segments)
-
-    def segments(self, x: Array, layout: StateLayout) -> Segment:
-        """Every segment, with its doses at this x."""
-        *times, regimes, _, _ = self.times
-        inflows, jumps = (self._doses(kind, x, layout) for kind in (Infusion, Bolus))
-        start, stop, length, time_left = (column.astype(x.dtype) for column in times)
-        return Segment(start, stop, length, time_left, regimes.astype(np.int32), inflows, jumps)
-
-    def _doses(
-        self, kind: type, x: Array, layout: StateLayout
-    ) -> Float[Array, "segments n"] | None:
-        """What the events of one kind add in each segment. None if there is no such event."""
-        if not any(isinstance(event, kind) for event in self.events):
-            return None
-        table = jnp.zeros((self.times.stop.size, layout.size), x.dtype)
-        for event, at in zip(self.events, self._segments_of_events, strict=True):
-            if isinstance(event, Switch) or not isinstance(event, kind):
-                continue
-            state = layout.position(event.state)
-            if isinstance(event, Bolus):
-                table = table.at[at, state].add(_size_at(x, event.amount, "amount", event.time))
-            else:
-                segment, (first, last) = jnp.arange(len(table))[:, None], at.reshape(2, -1)
-                rates = _size_at(x, event.rate, "rate", event.start)
-                running = (first < segment) & (segment <= last)
-                table = table.at[:, state].add(jnp.where(running, rates, 0).sum(1))
-        return table
+    def __init__(self, trigger: Any, then: Any, *, at_start: bool = False) -> None:
+        self.trigger = require_function(trigger, "trigger")
+        self.then, self.at_start = require_function(then, "then"), bool(at_start)
 
 
-def _snapped(times: Any, marks: list[Any], xp: Any) -> Any:
-    """Move each time that is within rounding of one of the `marks` onto it. The first mark is t0.
+Dose = Bolus | Infusion
+Event = Bolus | Infusion | Switch | When
 
-    Rounding is a few ulps of the type that the times came in, or what a running sum gathers.
-    """
-    eps = max(np.finfo(array.dtype).eps for array in (times, *marks))
-    times, t0 = xp.asarray(times, float), xp.asarray(marks[0], float)
-    ordered = xp.sort(xp.concatenate([xp.asarray(mark, float) for mark in marks]))
-    nearest = ordered[xp.searchsorted((ordered[1:] + ordered[:-1]) / 2, times)]
-    close = abs(nearest - times) <= 2 * eps * abs(times) + 1e-12 * abs(times - t0)
-    if xp is jnp:
-        # A reading keeps its own derivative.
-        nearest = jax.lax.stop_gradient(nearest) + (times - jax.lax.stop_gradient(times))
-    return xp.where(close, nearest, times)
+
+def require_function(function: Any, name: str) -> Callable[..., Any]:
+    if not callable(function):
+        raise TypeError(f"`{name}` must be a function of (t, y, x), but is {function!r}.")
+    return function
 
 
 def as_events(events: Any) -> tuple[Event, ...]:
     events = tuple(events) if isinstance(events, list | tuple) else (events,)
     for event in events:
         if not isinstance(event, Event):
-            raise TypeError(f"`events` must be Bolus, Infusion or Switch objects, not {event!r}.")
+            raise TypeError(
+                f"`events` must be Bolus, Infusion, Switch or When objects, not {event!r}."
+            )
     return events
 
 
@@ -177,5 +164,24 @@ def changes_field(event: Event) -> bool:
     return isinstance(event, Switch) and event.field is not None
 
 
-def _size_at(x: Array, size: Any, name: str, times: Array) -> Array:
-    return (_per_time(size(x), name, times) if callable(size) else size).astype(x.dtype)
+def times_of(event: Dose | Switch) -> tuple[Any, ...]:
+    """An infusion's starts and stops, or another event's times, as they were given."""
+    return (event.start, event.stop) if isinstance(event, Infusion) else (event.time,)
+
+
+def times_at(event: Dose | Switch, x: Array) -> list[Array]:
+    """The same, as vectors for this x."""
+    names = ("start", "stop") if isinstance(event, Infusion) else ("time",)
+    times = [
+        as_vector(time(x), name, finite=False) if callable(time) else time
+        for time, name in zip(times_of(event), names, strict=True)
+    ]
+    _require_pairs(times[0], times[-1])
+    return [as_floats(time, "time", finite=False).astype(x.dtype) for time in times]
+
+
+def size_at(dose: Dose, x: Array, times: Any) -> Array:
+    """A dose's amounts or rates for this x, one for each of its `times`."""
+    size, name = (dose.amount, "amount") if isinstance(dose, Bolus) else (dose.rate, "rate")
+    sizes = _per_time(size(x) if callable(size) else size, name, times).astype(x.dtype)
+    return sizes * np.ones(times.size, x.dtype)

@@ -21,8 +21,10 @@ from jaxuq.engines.system import Setup, System
 from jaxuq.engines.task import Runs
 from jaxuq.engines.tolerances import rtol_in
 from jaxuq.models.base import Driver, Model, ModelLike, replaced
-from jaxuq.models.events import Event, Schedule, as_events, changes_field
+from jaxuq.models.events import Event, as_events, changes_field, require_function
+from jaxuq.models.moving import Moving
 from jaxuq.models.readouts import Readouts, as_observables, as_table, as_times
+from jaxuq.models.schedule import Schedule
 from jaxuq.models.states import StateLayout, as_state
 
 VectorField = Callable[[Any, Any, Any], Any]
@@ -37,8 +39,8 @@ class ODEModel(Model):
 
     `solver` is any Diffrax solver for ODEs. The default starts with Tsit5 and hands stiff samples
     to `Rodas5P`. `rtol` defaults to 1e-6, or 1e-5 in float32, and with no `atol` each state is
-    judged against its own size. `events` are `Bolus`, `Infusion` and `Switch` objects. A reading at
-    the time of a bolus is taken after it, unless `read` is "before".
+    judged against its own size. `events` are `Bolus`, `Infusion`, `Switch` and `When` objects. A
+    reading at the time of a bolus is taken after it, unless `read` is "before".
     """
 
     field: VectorField
@@ -52,6 +54,9 @@ class ODEModel(Model):
     max_steps: int = eqx.field(static=True)
     observables: tuple[str, ...] | None = eqx.field(static=True)
     automatic: bool = eqx.field(static=True)
+    # With a periodic steady state, the doses of the first period were given in all earlier ones
+    # too.
+    period: float | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -69,13 +74,12 @@ class ODEModel(Model):
         read: Literal["after", "before"] = "after",
         observables: str | Sequence[str] | None = None,
     ) -> None:
-        if not callable(field):
-            raise TypeError(f"`field` must be a function of (t, y, x), but is {field!r}.")
+        require_function(field, "field")
         if observe is not None and not callable(observe):
             raise TypeError(f"`observe` must be a function of (ys, x), but is {observe!r}.")
         if read not in ("after", "before"):
             raise ValueError(f'`read` must be "after" or "before", but is {read!r}.')
-        self.field, self.observe = field, observe
+        self.field, self.observe, self.period = field, observe, None
         self.y0 = y0 if callable(y0) else as_state(y0, "y0")
         self.ts = as_times(ts, "ts")
         self.schedule = Schedule(t0, self.ts, as_events(events), read)
@@ -149,14 +153,15 @@ def _describe(model: ODEModel, recorder: Recorder, x: jax.ShapeDtypeStruct) -> S
     regime, t = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), x.dtype)
     trace = partial(recorder.trace, x=x)
     at_a_time = partial(trace, regime=regime, t=t, y=y)
-    has_jacobian = all(hasattr(field, "jacobian") for field in _fields(model))
+    setup = trace("`y0` or a dose", partial(_set_up, layout))
+    signals, jacobian, react = setup.results.signals, None, None
+    if all(hasattr(field, "jacobian") for field in _fields(model)):
+        jacobian = at_a_time("`jacobian`", partial(_in_regime, _jacobian, layout))
+    field = at_a_time("`field`", partial(_with_events, layout))
+    if signals is not None:
+        react = trace("`then`", partial(_react, layout), t=t, y=y, old=signals, new=signals)
     return System(
-        setup=trace("`y0` or a dose", partial(_set_up, layout)),
-        field=at_a_time("`field`", partial(_in_regime, _slope, layout)),
-        jacobian=at_a_time("`jacobian`", partial(_in_regime, _jacobian, layout))
-        if has_jacobian
-        else None,
-        observe=trace("`observe`", partial(_outputs, layout), ys=ys),
+        setup, field, jacobian, trace("`observe`", partial(_outputs, layout), ys=ys), react
     )
 
 
@@ -174,12 +179,32 @@ def _set_up(layout: StateLayout, model: ODEModel, x: Array) -> Setup:
     if atol is not None and atol.size not in (1, y0.size):
         raise ValueError(f"`atol` has {atol.size} values, but `y0` has {y0.size}.")
     atol = None if atol is None else atol.astype(x.dtype)
-    return Setup(y0, atol, model.schedule.segments(x, layout))
+    moving = _moving(layout, model, x)
+    if model.schedule.moving:
+        y0 = jnp.where(moving.are_valid(), y0, jnp.nan)
+    signals = moving.first_signals() if moving.reacts else None
+    return Setup(y0, atol, model.schedule.segments(x, layout), signals)
+
+
+def _moving(layout: StateLayout, model: ODEModel, x: Array) -> Moving:
+    return Moving(model.schedule, layout, model.period, x)
+
+
+def _with_events(
+    layout: StateLayout, model: ODEModel, x: Array, regime: Array, t: Array, y: Array
+) -> Any:
+    moving = _moving(layout, model, x)
+    slope = moving.with_inflow(_in_regime(_slope, layout, model, x, regime, t, y), t)
+    return (slope, moving.doses(t), moving.triggers(t, y)) if moving.reacts else slope
+
+
+def _react(layout: StateLayout, model: ODEModel, x: Array, *arguments: Array) -> Array:
+    return _moving(layout, model, x).react(*arguments)
 
 
 def _fields(model: ODEModel) -> list[Any]:
     """The field of each regime of the schedule."""
-    switches: list[Any] = [event for event in model.schedule.events if changes_field(event)]
+    switches: list[Any] = [*filter(changes_field, model.schedule.events + model.schedule.moving)]
     return [model.field, *(switch.field for switch in switches)]
 
 
@@ -187,7 +212,7 @@ def _in_regime(
     function: Any, layout: StateLayout, model: ODEModel, x: Array, regime: Array, t: Array, y: Array
 ) -> Array:
     branches = [partial(function, field, layout) for field in _fields(model)]
-    return jax.lax.switch(regime, branches, t, y, x)
+    return jax.lax.switch(_moving(layout, model, x).regime(regime, t), branches, t, y, x)
 
 
 def _slope(field: VectorField, layout: StateLayout, t: Array, y: Array, x: Array) -> Array:

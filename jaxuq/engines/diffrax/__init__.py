@@ -40,7 +40,7 @@ def run_traced(
 
 def row(system: System, arrays: list[Any], attempts: Sequence[Attempt]) -> Row:
     """The function of one input. Tighter tolerances are data, and need no program of their own."""
-    schemes, _, tighter = zip(*attempts, strict=True)
+    schemes, _, tighter, _ = zip(*attempts, strict=True)
     return Partial(_solve_and_observe, system, schemes, np.array(tighter), arrays)
 
 

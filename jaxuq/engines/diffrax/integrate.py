@@ -10,12 +10,12 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq._compiled import filter_jit
-from jaxuq.engines.controller import Controller, Progress
+from jaxuq.engines.controller import Controller
 from jaxuq.engines.diffrax.stepper import Probe, Stepper, derivative_along, slopes
+from jaxuq.engines.review import arrive, start
 from jaxuq.engines.scheme import Scheme
-from jaxuq.engines.status import SolveStatus, status_of_inputs
+from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.system import Dynamics, Segment, System
-from jaxuq.engines.tolerances import Tolerances
 
 Inputs = list[Array]
 """The model's arrays, and then x."""
@@ -25,7 +25,6 @@ Varied = tuple[bool, ...]
 # Diffrax's own `jit` would keep some megabytes of traces for each model that it has met.
 _diffeqsolve = filter_jit(inspect.unwrap(diffrax.diffeqsolve))
 _TERM = diffrax.ODETerm(slopes)
-_FINAL_STATES = diffrax.SaveAt(t1=True, controller_state=True)
 # An empty segment, or a sample that has failed or is not wanted, takes no step.
 _IDLE = diffrax.Event(lambda t, y, args, stepsize_controller, **_: stepsize_controller.is_idle())
 
@@ -45,17 +44,18 @@ def integrate(
     def set_up(inputs: Inputs) -> Any:
         return system.setup(inputs[:-1], inputs[-1])
 
-    (y0, atol, segments), (*arrays, x) = set_up(inputs), inputs
-    tolerances = Tolerances.of(scheme.rtol, atol, y0, tighter)
+    *arrays, x = inputs
+    y0, segments, tolerances, progress, mode = start(system, scheme, arrays, x, tighter)
     # Here a state is a tuple: the model's own, and then the probe's if there is one.
     state, direction, changes = (y0,), None, None
     if varied:
         direction = [_nudge(a) if v else None for a, v in zip(inputs, varied, strict=True)]
-        _, (probe, _, changes) = derivative_along(direction, set_up, inputs)
+        _, (probe, _, changes, _) = derivative_along(direction, set_up, inputs)
         state = y0, probe
 
     def cross(carry: Any, row: tuple[Segment, Any]) -> tuple[Any, Array]:
-        (state, progress), (segment, change) = carry, row
+        (state, mode, progress), (segment, change) = carry, row
+        dynamics = Dynamics(system, arrays, x, segment, mode)
         extent = segment.length, segment.time_left
         controller = Controller(scheme, tolerances, *extent, progress, bool(varied))
         probe = direction and Probe(direction[:-1], direction[-1], change.inflow)
@@ -64,8 +64,8 @@ def integrate(
             Stepper(scheme, tolerances, progress.peak[: len(y0)], reversible),
             # The controller ends the solve. At a finite `t1`, Diffrax would stretch the last step.
             *(x.dtype.type(0), x.dtype.type(jnp.inf), None, state),
-            (Dynamics(system, arrays, x, segment), probe),
-            saveat=_FINAL_STATES,
+            (dynamics, probe),
+            saveat=diffrax.SaveAt(t1=True, controller_state=True, solver_state=mode is not None),
             stepsize_controller=controller,
             adjoint=diffrax.DirectAdjoint() if reversible else diffrax.ForwardMode(),
             event=_IDLE,
@@ -73,14 +73,15 @@ def integrate(
             throw=False,
         )
         state = tuple(ys[0] for ys in solution.ys)  # pyright: ignore[reportOptionalIterable]
-        if segment.jump is not None:
-            jumps = (segment.jump, change.jump) if varied else (segment.jump,)
-            state = jax.tree.map(jnp.add, state, jumps)
-        return (state, solution.controller_state), state[0]
+        if mode is not None:
+            dynamics = dynamics._replace(mode=solution.solver_state[1])  # pyright: ignore[reportOptionalSubscript]
+        y, mode, progress = arrive(dynamics, solution.controller_state, state[0])  # pyright: ignore[reportArgumentType]
+        probes = [p if segment.jump is None else p + change.jump for p in state[1:]]
+        return ((y, *probes), mode, progress), y
 
-    status = jnp.where(wanted, status_of_inputs(y0, x), jnp.int32(SolveStatus.BAD_INPUT))
-    start = state, Progress.at_start(jnp.concatenate(state), status)
-    (_, progress), ys = jax.lax.scan(cross, start, (segments, changes))
+    status = jnp.where(wanted, progress.status, jnp.int32(SolveStatus.BAD_INPUT))
+    progress = progress._replace(peak=jnp.abs(stop_gradient(jnp.concatenate(state))), status=status)
+    (*_, progress), ys = jax.lax.scan(cross, (state, mode, progress), (segments, changes))
     return ys, progress.status
 
 

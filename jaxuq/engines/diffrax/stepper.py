@@ -13,6 +13,8 @@ from jaxtyping import Array
 from jaxuq._compiled import filter_jit
 from jaxuq.engines.controller import StepError
 from jaxuq.engines.diffrax.methods import family_of
+from jaxuq.engines.lockstep import where_needed
+from jaxuq.engines.review import review
 from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.system import Dynamics, Segment, State
 from jaxuq.engines.tolerances import Tolerances
@@ -27,7 +29,8 @@ class Probe(NamedTuple):
 
     def like(self, dynamics: Dynamics) -> Dynamics:
         segment = Segment(*[None] * len(Segment._fields))._replace(inflow=self.inflow)  # pyright: ignore[reportArgumentType]
-        return dynamics._replace(arrays=self.arrays, x=self.x, segment=segment)
+        mode = jax.tree.map(lambda _: None, dynamics.mode)
+        return dynamics._replace(arrays=self.arrays, x=self.x, segment=segment, mode=mode)
 
 
 def derivative_along(direction: Any, function: Callable[[Any], Any], point: Any) -> tuple[Any, Any]:
@@ -56,6 +59,7 @@ class Stepper(diffrax.AbstractAdaptiveSolver):
 
     The state and the solver's memory are tuples: the model's own, and then the probe's if there is
     one. `args` is the `Dynamics` and the `Probe`. `peak` is the controller's, at the last stop.
+    The solver's state is that memory, then the mode and the peak, which a review needs.
     """
 
     scheme: Scheme
@@ -70,13 +74,17 @@ class Stepper(diffrax.AbstractAdaptiveSolver):
         return terms.vf(t0, y0, args)
 
     def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> Any:
-        start, times = family_of(self.scheme).start, stop_gradient((t0, t1))
-        return _with_probe(lambda d, y: start(self.scheme, d, *times, y), args, y0)
+        peak = self.peak if args[0].system.is_reviewed else None
+        return self.memory(t0, t1, y0, args), args[0].mode, peak
+
+    def memory(self, t0: Any, t1: Any, y: Any, args: Any) -> Any:
+        start, times = family_of(self.scheme).start, (t0, stop_gradient(t1))
+        return _with_probe(lambda d, y: start(self.scheme, d, *times, y), args, y)
 
     def step(
         self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
     ) -> Any:
-        y1, estimate, memory = _step(self, t0, t1, y0, solver_state, *args)
+        y1, estimate, memory = _reviewed_step(self, t0, t1, y0, solver_state, *args)
         return y1, estimate, {"y0": y0, "y1": y1}, memory, diffrax.RESULTS.successful
 
     def allowance(self, size: State) -> State:
@@ -99,6 +107,23 @@ def _with_probe(function: Callable[[Dynamics, State], Any], args: Any, y: Any) -
 
 # `diffeqsolve` traces its loop three times, and this lets the three share one trace.
 @filter_jit
+def _reviewed_step(
+    stepper: Stepper, t0: Array, t1: Array, y: Any, state: Any, dynamics: Dynamics, probe: Any
+) -> tuple[Any, Any, Any]:
+    memory, mode, peak = state
+    dynamics = dynamics._replace(mode=mode)
+    trial, estimate, memory = _step(stepper, t0, t1, y, memory, dynamics, probe)
+    if not dynamics.system.is_reviewed:
+        return trial, (estimate, None), (memory, None, None)
+    own, mode, restarts, advice = review(dynamics, stepper.tolerances, peak, t0, t1, y[0], trial[0])
+    # The probe only guides the step size, so it passes through a transition as it is.
+    trial, now = (own, *trial[1:]), t1 if advice.shift is None else t1 - advice.shift
+    if restarts is not None:
+        arguments = now, now + (t1 - t0), trial, (dynamics._replace(mode=mode), probe)
+        memory = where_needed(restarts, lambda: stepper.memory(*arguments), memory)
+    return trial, (estimate, advice), (memory, mode, advice.peak)
+
+
 def _step(
     stepper: Stepper, t0: Array, t1: Array, y: Any, memory: Any, dynamics: Dynamics, probe: Any
 ) -> tuple[Any, StepError, Any]:

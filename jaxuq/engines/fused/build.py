@@ -22,9 +22,10 @@ from jaxuq.engines.fused.readings import Readings
 from jaxuq.engines.fused.scalars import Node, Scalar, Unsupported
 from jaxuq.engines.fused.steps import Formulas, Vector, explicit_step, rosenbrock_step
 from jaxuq.engines.fused.tracing import evaluate
+from jaxuq.engines.review import Reviewed, arrive, review, start
 from jaxuq.engines.rodas5p import Rodas5P
 from jaxuq.engines.scheme import Scheme
-from jaxuq.engines.status import checked, status_of_inputs
+from jaxuq.engines.status import checked
 from jaxuq.engines.system import Dynamics, Segment, System
 from jaxuq.engines.tolerances import Tolerances
 
@@ -70,10 +71,11 @@ class _Builder:
         # The tolerances depend on x alone, so the kernel computes them once for each solve.
         set_up = partial(_set_up, self.system, scheme)
         arguments = self.arrays, self.x, (self.flag, program.shared[TIGHTER] > 0)
-        _, segments, progress, tolerances = jax.eval_shape(set_up, *(a[0] for a in arguments))
-        self.y0, table, self.first_progress, values = _trace(set_up, *arguments)
+        _, segments, tolerances, progress, mode = jax.eval_shape(set_up, *(a[0] for a in arguments))
+        self.y0, table, values, *self.first = _trace(set_up, *arguments)
         self.tolerances = tolerances, values
         self.progress = progress, jax.tree.map(self._cells_like, progress)
+        self.mode = mode, jax.tree.map(self._cells_like, mode)
 
         self.index = program.variable(0, "index")
         row = jax.tree.map(lambda like: jax.ShapeDtypeStruct(like.shape[1:], like.dtype), segments)
@@ -83,16 +85,16 @@ class _Builder:
     def write(self) -> Program:
         program, formulas, (_, progress) = self.program, self._formulas(), self.progress
         readings = Readings(program, (self.system.segments, self.size), self._observe, False)
-        program.assign((self.y, self.y0), *zip(progress, self.first_progress, strict=True))
+        _set(program, (self.y, progress, self.mode[1]), (self.y0, *self.first))
         with program.repeat_while(self.index < self.system.segments):
             program.assign((formulas.time, 0.0), (formulas.state, self.y))
             begun = self._control(_begin, (self.vector, self.y), (self.vector, formulas.slope))
-            slope = [(self.slope, formulas.slope)] if self.scheme.is_explicit else []
-            program.assign(*slope, *zip(progress, begun, strict=True))
+            slope = (self.slope, formulas.slope) if self.scheme.is_explicit else ((), ())
+            _set(program, (slope[0], progress), (slope[1], begun))
             with program.repeat_while(s.anywhere(self._control(Controller.unfinished))):
                 self._step(formulas)
-            if (jump := self.segment[1].jump) is not None:
-                program.assign((self.y, list(map(s.add, self.y, jump))))
+            arrived = self._on_dynamics(arrive, self.progress, (self.vector, self.y), exact=False)
+            _set(program, (self.y, self.mode[1], progress), arrived)
             readings.record(self.index, self.y)
             program.assign((self.index, self.index + 1))
         status = _trace(_final_status, (self.number, readings.finish()), self.progress)
@@ -102,13 +104,13 @@ class _Builder:
     def _step(self, formulas: Formulas) -> None:
         program, scheme, (_, progress) = self.program, self.scheme, self.progress
         h, last = program.keep(self._control(Controller.plan))
-        start = progress.elapsed, h, self.y
+        origin = progress.elapsed, h, self.y
         if scheme.is_explicit:
             tableau = scheme.solver.tableau
-            trial, estimate, slope = explicit_step(program, formulas, tableau, *start, self.slope)
+            trial, estimate, slope = explicit_step(program, formulas, tableau, *origin, self.slope)
             moves = [(self.y, trial), (self.slope, slope)]
         else:
-            trial, estimate = rosenbrock_step(program, formulas, *start, scheme.watches_rounding)
+            trial, estimate = rosenbrock_step(program, formulas, *origin, scheme.watches_rounding)
             moves = [(self.y, trial)]
         # A trace of the state makes an infinite one spoil the error, as the folded `0 * y` would.
         # It also keeps finished samples from the logarithm of zero, which is slow.
@@ -116,30 +118,55 @@ class _Builder:
         pairs = zip(estimate.error, trial, strict=True)
         estimate = estimate._replace(error=[error + trace * y for error, y in pairs])
         like = jax.tree.map(self._shape_of, estimate, is_leaf=lambda part: isinstance(part, list))
+        advice, restarts = (None, None), None
+        if self.system.is_reviewed:
+            (new, mode, restarts, _), advice = self._review(trial, h, last)
+            trial, moves[0] = advice[1].trial, (self.y, new)
+            moves.append((jax.tree.leaves(self.mode[1]), jax.tree.leaves(mode)))
         accepted, judged = self._control(
             Controller.judge,
             *((self.vector, self.y), (self.vector, trial), (like, estimate)),
-            *((self.number, h), (self.flag, last)),
+            *((self.number, h), (self.flag, last), advice),
         )
-        moved = [(old, list(map(partial(s.where, accepted), new, old))) for old, new in moves]
-        program.assign(*moved, *zip(progress, judged, strict=True))
+        restarts = restarts is not None and scheme.is_explicit and program.keep([restarts])[0]
+        moved = [list(map(partial(s.where, accepted), new, old)) for old, new in moves]
+        _set(program, ([old for old, _ in moves], progress), (moved, judged))
+        if restarts is not False:
+            with program.only_if(s.anywhere(restarts)):
+                program.assign((formulas.time, progress.elapsed), (formulas.state, self.y))
+                fresh = map(partial(s.where, restarts), formulas.slope, self.slope)
+                program.assign((self.slope, list(fresh)))
+
+    def _review(self, trial: Vector, h: Scalar, last: Scalar) -> tuple[Reviewed, Argument]:
+        """The review of a trial step, and its advice."""
+        shapes = []
+
+        def call(dynamics: Dynamics, tolerances: Tolerances, progress: Progress, *rest: Any) -> Any:
+            h, last, y, trial = rest
+            end = jnp.where(last, dynamics.segment.length, progress.elapsed + h)
+            found = review(dynamics, tolerances, progress.peak, progress.elapsed, end, y, trial)
+            shapes.append(
+                jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), found.advice)
+            )
+            return found
+
+        step = (self.number, h), (self.flag, last), (self.vector, self.y), (self.vector, trial)
+        arguments = self.tolerances, self.progress, *step
+        found = self._on_dynamics(call, *arguments, exact=False, program=self.program)
+        return found, (shapes[0], found.advice)
 
     def _formulas(self) -> Formulas:
         time, state = self._cells_like(self.number), self._cells_like(self.vector)
-        model, elapsed, y = (
-            (self.arrays, self.x, self.segment),
-            (self.number, time),
-            (self.vector, state),
-        )
+        elapsed, y = (self.number, time), (self.vector, state)
         now = _trace(Segment.time_at, self.segment, elapsed, exact=False)
-        slope = _trace(partial(_slope, self.system), *model, (self.number, now), y)
+        slope = self._on_dynamics(Dynamics.field_at, (self.number, now), y)
         if self.scheme.is_explicit:
             return Formulas(time, state, slope)
         rows = jacobian(slope, [*state, time])
         drift = [row.get(self.size, 0.0) for row in rows]
         rows = [{j: entry for j, entry in row.items() if j < self.size} for row in rows]
         if self.system.jacobian is not None and self.size <= _MOST_STATES_FOR_OWN_JACOBIAN:
-            flat = _trace(partial(_jacobian, self.system), *model, elapsed, y, exact=False)
+            flat = self._on_dynamics(Dynamics.jacobian, elapsed, y, exact=False)
             dense = np.array(flat, object).reshape(self.size, self.size)
             rows = [{j: e for j, e in enumerate(row) if not s.is_zero(e)} for row in dense]
         return Formulas(time, state, slope, rows, drift)
@@ -156,6 +183,16 @@ class _Builder:
             return function(Controller(self.scheme, tolerances, *extent, progress), progress, *rest)
 
         return _trace(call, self.tolerances, self.segment, self.progress, *arguments, exact=False)
+
+    def _on_dynamics(
+        self, function: Callable[..., Any], *arguments: Argument, **options: Any
+    ) -> Any:
+        """`function(dynamics, ...)` on scalars, for the present segment and mode."""
+
+        def call(arrays: Any, x: Array, segment: Segment, mode: Any, *rest: Any) -> Any:
+            return function(Dynamics(self.system, arrays, x, segment, mode), *rest)
+
+        return _trace(call, self.arrays, self.x, self.segment, self.mode, *arguments, **options)
 
     def _shape_of(self, scalars: Vector | Scalar) -> jax.ShapeDtypeStruct:
         return self.vector if isinstance(scalars, list) else self.number
@@ -181,29 +218,28 @@ class _Builder:
         return cells[self.index]
 
 
-def _trace(function: Callable[..., Any], *arguments: Argument, exact: bool = True) -> Any:
+def _trace(
+    function: Callable[..., Any], *arguments: Argument, exact: bool = True, **options: Any
+) -> Any:
     """`function` on scalars. The model's own functions must round exactly as they do in JAX."""
     like, scalars = zip(*arguments, strict=True)
-    return evaluate(function, like, *scalars, exact=exact)
+    return evaluate(function, like, *scalars, exact=exact, **options)
+
+
+def _set(program: Program, cells: Any, values: Any) -> None:
+    """Assign one PyTree of scalars to another, all at once."""
+    pairs = zip(jax.tree.leaves(cells), jax.tree.leaves(values), strict=True)
+    program.assign(*((cell, value) for cell, value in pairs if cell is not value))
 
 
 def _set_up(system: System, scheme: Scheme, arrays: Any, x: Array, tighter: Array) -> Any:
-    y0, atol, segments = system.setup(arrays, x)
-    progress = Progress.at_start(y0, status_of_inputs(y0, x))
-    tolerances = Tolerances.of(scheme.rtol, atol, y0, tighter)
-    return y0, segments, progress, jax.tree.map(partial(jnp.asarray, dtype=x.dtype), tolerances)
+    found = start(system, scheme, arrays, x, tighter)
+    as_reals = partial(jax.tree.map, partial(jnp.asarray, dtype=x.dtype))
+    return found._replace(tolerances=as_reals(found.tolerances))
 
 
 def _begin(controller: Controller, progress: Progress, y: Array, slope: Array) -> Progress:
     return controller.begin(y, slope)
-
-
-def _slope(system: System, arrays: Any, x: Array, segment: Segment, t: Array, y: Array) -> Array:
-    return Dynamics(system, arrays, x, segment).field_at(t, y)
-
-
-def _jacobian(system: System, arrays: Any, x: Array, segment: Segment, t: Array, y: Array) -> Array:
-    return Dynamics(system, arrays, x, segment).jacobian(t, y)
 
 
 def _final_status(witness: Array, progress: Progress) -> Array:

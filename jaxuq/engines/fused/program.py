@@ -181,6 +181,14 @@ class Program:
     def repeat_while(self, condition: Node) -> contextlib.AbstractContextManager[None]:
         return self.inside(While(condition, []))
 
+    @contextlib.contextmanager
+    def only_if(self, condition: Node) -> Iterator[None]:
+        """A block that runs at most once, as a loop that ends after its first turn."""
+        turns = self.variable(0, "index")
+        with self.repeat_while((turns < 1) & condition):
+            yield
+            self.assign((turns, turns + 1))
+
     def count(
         self, start: Scalar, stop: Scalar, *, unroll: bool = False, most: int | None = None
     ) -> Iterable[Scalar]:

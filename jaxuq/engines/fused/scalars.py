@@ -233,9 +233,9 @@ def where(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
     return Node("select", "bool" if is_bool(a) else "real", condition, a, b)
 
 
-def anywhere(condition: Node) -> Node:
+def anywhere(condition: Scalar) -> Scalar:
     """Whether `condition` holds for any of the samples that run in lockstep."""
-    return Node("any", "flag", condition)
+    return condition if is_known(condition) else Node("any", "flag", condition)
 
 
 def is_finite(a: Scalar) -> Scalar:

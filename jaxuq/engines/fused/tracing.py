@@ -17,6 +17,7 @@ from jaxuq.engines.fused import arrays, dense, elementwise, indexing
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.arrays import Scalars, all_known, apply, from_values
 from jaxuq.engines.fused.calculus import Link, linear_links
+from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Node, Unforeseen, Unsupported
 
 # About six seconds of evaluation. An equation costs as much as some twenty entries.
@@ -35,7 +36,11 @@ _RULES = arrays.RULES | indexing.RULES | dense.RULES
 
 
 def evaluate(
-    function: Callable[..., Any], like: tuple[Any, ...], *arguments: Any, exact: bool = False
+    function: Callable[..., Any],
+    like: tuple[Any, ...],
+    *arguments: Any,
+    exact: bool = False,
+    program: Program | None = None,
 ) -> Any:
     """Call a function of PyTrees of arrays, with the shapes and dtypes in `like`, on scalars.
 
@@ -44,19 +49,24 @@ def evaluate(
     A model's own functions need `exact`. Without it `0 * a` is zero even where JAX gives NaN, which
     keeps a Jacobian sparse, and no time is spent on what step-size control can do without: the sign
     of `max(0.0, -0.0)`, integer overflow, and rounding to float32 inside a float64 kernel.
+
+    With a `program`, `lockstep.where_needed` appends a branch to it, and the results read its
+    cells.
     """
     jaxpr, result_shapes = jax.make_jaxpr(function, return_shape=True)(*like)
     shapes, structure = jax.tree.flatten(like)
     pairs = zip(structure.flatten_up_to(arguments), shapes, strict=True)
     with np.errstate(all="ignore"):
         shaped = [np.array(flat, object).reshape(shape.shape) for flat, shape in pairs]
-        results = _Evaluator(exact, any(a.dtype == np.float64 for a in shapes)).run(jaxpr, *shaped)
+        evaluator = _Evaluator(exact, any(a.dtype == np.float64 for a in shapes), program)
+        results = evaluator.run(jaxpr, *shaped)
     leaves = [list(result.flat) if result.ndim else result[()] for result in results]
     return jax.tree.unflatten(jax.tree.structure(result_shapes), leaves)
 
 
 class _Evaluator:
-    def __init__(self, exact: bool, in_float64: bool) -> None:
+    def __init__(self, exact: bool, in_float64: bool, program: Program | None = None) -> None:
+        self.program = program
         self.rules = elementwise.EXACT_RULES if exact else elementwise.RULES
         self.exact, self.in_float64 = exact, in_float64
         self.work = 0
@@ -73,8 +83,12 @@ class _Evaluator:
         def read(variable: Any) -> Scalars:
             return from_values(variable.val) if isinstance(variable, Literal) else values[variable]
 
-        for eqn in jaxpr.eqns:
+        for place, eqn in enumerate(jaxpr.eqns):
             self._spend(eqn.outvars)
+            if eqn.primitive.name == "anywhere" and self.program is not None:
+                later = [v for e in jaxpr.eqns[place:] for v in e.invars] + list(jaxpr.outvars)
+                live = [v for v in later if not isinstance(v, Literal) and v in values]
+                values |= _kept(self.program, {v: values[v] for v in live})
             operands = list(map(read, eqn.invars))
             try:
                 results = self._equation(eqn, *operands)
@@ -106,6 +120,8 @@ class _Evaluator:
             return self.run(params.get("call_jaxpr") or params["jaxpr"], *operands)
         if name in _IDENTITIES:
             return operands if eqn.primitive.multiple_results else operands[0]
+        if name == "anywhere":
+            return operands[0] if self.program is None else apply(s.anywhere, *operands)
         if name in ("cond", "scan", "while", "custom_linear_solve", "call_hi_primitive"):
             return getattr(self, f"_{name}")(eqn, *operands)
         if not _may_lose_digits(name, eqn, operands):
@@ -167,8 +183,23 @@ class _Evaluator:
         branches = eqn.params["branches"]
         if all_known(which):
             return self.run(branches[int(which[()])], *operands)
+        if self.program is not None and which[()].kind == "flag":
+            return self._branch(self.program, which[()], branches, operands)
         outcomes = zip(*(self.run(branch, *operands) for branch in branches), strict=True)
         return [apply(elementwise.select_case, which, *cases) for cases in outcomes]
+
+    def _branch(self, program: Program, flag: Node, branches: Any, operands: Any) -> list[Scalars]:
+        def cell(value: s.Scalar) -> Node:
+            return program.cells(1, "bool" if s.is_bool(value) else "real")[0]
+
+        def assign(results: list[Scalars]) -> None:
+            program.assign(*((a.flat, b.flat) for a, b in zip(cells, results, strict=True)))
+
+        cells = [apply(cell, result) for result in self.run(branches[0], *operands)]
+        assign(self.run(branches[0], *operands))
+        with program.only_if(flag):
+            assign(self.run(branches[1], *operands))
+        return cells
 
     def _scan(self, eqn: JaxprEqn, *operands: Scalars) -> list[Scalars]:
         body, length = eqn.params["jaxpr"], eqn.params["length"]
@@ -258,6 +289,14 @@ def _with_custom_rule(
 
 def _is_real(like: Any) -> bool:
     return jnp.issubdtype(like.dtype, np.floating)
+
+
+def _kept(program: Program, values: dict[Any, Scalars]) -> dict[Any, Scalars]:
+    """Store formulas, which the statements after a branch would otherwise each compute again."""
+    entries = [a for array in values.values() for a in array.flat]
+    formulas = [a for a in entries if not (s.is_known(a) or s.bare(a).op == "load")]
+    cells = dict(zip(formulas, program.keep(formulas), strict=True))
+    return {variable: apply(lambda a: cells.get(a, a), array) for variable, array in values.items()}
 
 
 def _like(variables: Sequence[Any]) -> list[Any]:

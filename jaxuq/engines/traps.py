@@ -1,0 +1,88 @@
+"""Two ways in which a smooth field defeats error control, and the test for each."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Array
+
+from jaxuq.engines.lockstep import where_needed
+from jaxuq.engines.system import Dynamics, State
+from jaxuq.engines.tolerances import Tolerances
+
+# Each round drops the states that do not grow, and so removes one link of a decaying chain.
+_ROUNDS_AT_UNDERFLOW = 3
+
+
+def keep_sign(
+    dynamics: Dynamics,
+    tolerances: Tolerances,
+    peak: State,
+    t: Array,
+    h: Array,
+    y: State,
+    trial: State,
+) -> tuple[State, Array]:
+    """The trial state, and a shorter step to try instead of it, or infinity.
+
+    A saturating rate such as V y / (K + y) is nearly V on both sides of zero, so a step can cross
+    zero with no error to show. But a state cannot go below zero if its slope there is not negative.
+    One that has done so by less than its tolerance is set to zero.
+    """
+    crossed = (y >= 0) & (trial < 0)
+
+    def barred() -> Array:
+        at_zero = stop_gradient(jnp.where(crossed, 0, trial))
+        return crossed & (stop_gradient(dynamics).field(t, at_zero) >= 0)
+
+    wrong = where_needed(crossed.any(), barred, jnp.zeros_like(crossed))
+    size, deficit = stop_gradient((jnp.abs(y), -trial))
+    is_new = (peak == 0) & tolerances.is_brief(h, t, dynamics.segment.length)
+    allowed = tolerances.relative(size, jnp.maximum(peak, jnp.abs(deficit))) + tolerances.atol
+    far = wrong & ~is_new & (deficit > allowed)
+    share = jnp.where(far, jnp.maximum(0.9 * size / (size + deficit), 0.1), jnp.inf).min()
+    return jnp.where(wrong, 0, trial), jnp.where(far.any(), stop_gradient(share * h), jnp.inf)
+
+
+def watch_floor(
+    dynamics: Dynamics, tolerances: Tolerances, peak: State, t: Array, y: State, trial: State
+) -> tuple[State, Array, Array]:
+    """The trial state, which states lose their tolerance's floor, and whether to give up.
+
+    A state is *sunk* if it has fallen so far that the floor, and not `rtol`, sets its error. That
+    is harmless unless the error is later magnified: by a logarithm in the readouts, or by growth in
+    proportion to the state itself. Such a solve is given up, and a tighter attempt follows each
+    sunk state with no floor if it is *closed*, meaning fed by none but sunk states. That ends at
+    underflow.
+    """
+    size = stop_gradient(jnp.maximum(jnp.abs(y), jnp.abs(trial)))
+    sunk = (tolerances.floor(peak) > 3 * tolerances.rtol * size) & (peak > 10 * size)
+    deep, least = tolerances.tighter > 0, tolerances.underflow(y.dtype)
+    is_lost = jnp.abs(trial) < 1e3 * least
+
+    def examine() -> tuple[Array, Array]:
+        fixed, point = stop_gradient((dynamics, jnp.where(sunk, 0, trial)))
+        inflow, linear = jax.linearize(lambda y: fixed.field(stop_gradient(t), y), point)
+        closed = sunk & (inflow == 0)
+        if dynamics.system.survey.is_linear:
+            return closed, jnp.zeros((), bool)
+
+        def growing(among: Any) -> Array:
+            return among & (linear(jnp.where(among, size + least, 0)) > 0)
+
+        def still_growing() -> Array:
+            among = grows
+            for _ in range(_ROUNDS_AT_UNDERFLOW):
+                among = growing(among)
+            return (among & is_lost).any()
+
+        grows = closed & growing(sunk)
+        lost = where_needed((grows & is_lost).any(), still_growing, jnp.zeros((), bool))
+        return closed, lost | ~deep & (grows & ~is_lost).any()
+
+    needed = sunk.any() & (deep | (not dynamics.system.survey.is_linear))
+    closed, doubtful = where_needed(needed, examine, (jnp.zeros_like(sunk), jnp.zeros((), bool)))
+    if tolerances.magnified is not None:
+        doubtful |= ~deep & (sunk & (tolerances.magnified > 0)).any()
+    return jnp.where(deep & closed & is_lost, 0, trial), deep & closed, doubtful
