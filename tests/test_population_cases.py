@@ -7,6 +7,7 @@ import pytest
 from scipy import stats
 
 import jaxuq as uq
+from benchmarks import table_kinds
 from benchmarks.studies import as_means
 from jaxuq.population.readings import from_readings
 
@@ -122,3 +123,37 @@ def test_a_learnt_reference_is_reweighted_to_meet_a_constraint(ensemble_with_fai
     constraint = uq.Bounds(upper=np.where(TIMES == 0, highest, np.inf))
     found = uq.fit_moments(ensemble_with_failures, data, constraint=constraint)
     assert found.predicted[0] == pytest.approx(highest, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "geometric mean (CV%)",
+        "median (IQR)",
+        pytest.param("mean (95% CI)", marks=pytest.mark.slow),
+        pytest.param("readings, in duplicate", marks=pytest.mark.slow),
+        pytest.param("times scatter by 3%", marks=pytest.mark.slow),
+    ],
+)
+def test_each_kind_of_table_recovers_the_population_and_is_saved(kind, key, tmp_path):
+    data = table_kinds.study(kind, 2000, 0, relative_noise=table_kinds.NOISE)
+    found = uq.fit_population(table_kinds.MODEL, table_kinds.PRIOR, data, key=key)
+    np.testing.assert_allclose(found.table().typical, table_kinds.TYPICAL, rtol=0.04)
+    np.testing.assert_allclose(found.table().spread, table_kinds.SPREAD, rtol=0.12)
+    assert found.p_value > 0.001 and len(found.labels) == len(found.residuals)
+    uq.save(tmp_path / "found.npz", found)
+    loaded = uq.load(tmp_path / "found.npz").data
+    assert (loaded.labels, loaded.rows) == (data.labels, data.rows)
+    np.testing.assert_equal(
+        *(jax.tree.map(np.asarray, vars(d.assay)) for d in (loaded, found.data))
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["geometric mean (GSD)", "median (IQR)", "times scatter by 3%"])
+def test_fit_moments_recovers_it_too(kind, key, float32):
+    ensemble = uq.push_forward(table_kinds.MODEL, table_kinds.PRIOR, 16_384, key=key)
+    found = uq.fit_moments(ensemble, table_kinds.study(kind, 2000, 0, relative_noise=0.1))
+    logs = uq.predict(found, jnp.log)
+    np.testing.assert_allclose(np.exp(logs.mean()), table_kinds.TYPICAL, rtol=0.04)
+    np.testing.assert_allclose(logs.std(), table_kinds.SPREAD, rtol=0.12)

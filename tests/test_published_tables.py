@@ -157,6 +157,13 @@ def test_rows_before_the_dose_are_left_out_of_geometric_means_and_medians():
     assert [column.level for column in summary.columns[6:]] == [0.5, 0.75]
 
 
+def test_a_column_for_each_arm():
+    text = "Time,10 mg (n = 8),50 mg (n = 9)\n1,2 ± 1,10 ± 4\n"
+    summary = read(text, arm={10: "10 mg", 50: "50 mg"}, caption="mean ± SD")
+    assert summary.names == ("value at t = 1 in 10", "value at t = 1 in 50")
+    assert np.c_[summary.mean, summary.sd, summary.n].tolist() == [[2, 1, 8], [10, 4, 9]]
+
+
 def test_columns_of_readings_may_be_named_like_statistics():
     summary = read("t,median_intensity,CI\n1,1,4\n1,2,6\n1,3,5\n")
     assert summary.mean.tolist() == [2, 5]
@@ -256,6 +263,12 @@ def test_pkdb_s_layout():
     assert summary.names == ("[C] at t = 0.5 in D1", "[C] at t = 2 in D1")
     with pytest.raises(ValueError, match=r"60 times the table's.*time \(min\)"):
         summary.aligned(uq.Labelled(None, [30, 120], "[C]"), 2)
+    with pytest.warns(UserWarning, match="missing"):
+        assert read(PKDB.split("S,P1")[0] + "```", time="time (min)").rows[0][:3] == (
+            "D1",
+            30,
+            plasma,
+        )
     individuals = read(PKDB, value="value")
     assert individuals.names == ("drug at t = 2 in D1",) and individuals.n.tolist() == [2]
 

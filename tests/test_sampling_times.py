@@ -101,6 +101,8 @@ def test_two_observables_are_not_duplicates_and_may_be_renamed():
     both = pd.concat([table.assign(DVID=1), table.assign(DVID=2, DV=1.2 * table.DV)])
     with pytest.raises(ValueError, match="repeats .* two observables"):
         uq.read_measurements(both.drop(columns="DVID"))
+    with pytest.raises(ValueError, match="repeats .* two observables"):
+        uq.read_measurements(both[(both.DVID == 1) | (both.TIME == 4)].drop(columns="DVID"))
     both["SEX"] = both.ID % 2
     assert uq.read_measurements(both).names[:2] == ("1 at t = 0.5", "2 at t = 0.5")
     summary = uq.read_measurements(both, observable={"effect": 2})

@@ -37,25 +37,29 @@ def assign_roles(table: Table, given: dict[str, Any], renamed: bool) -> str | No
     empty = [name for name, heading in items.items() if not _filled(table, heading).any()]
     table.used += [items.pop(name) for name in (*empty, *_DESCRIPTIVE) if name in items]
 
+    # A row of units or a remark has no number, and says nothing about arms or observables.
+    values = [h for h in table.headings if simplified(h) in ("mean", "median", "value")]
+    is_data = np.zeros(len(table.frame), bool)
+    for heading in values:
+        is_data |= table.frame[heading].astype(str).str.contains(r"\d", na=False).to_numpy(bool)
     if given["arm"] is None:
         regimen = [items[name] for name in ("intervention", "interventions") if name in items]
         who = [items[name] for name in ("study", "group") if name in items]
         table.used += who
-        given["arm"] = [h for h in who if len(np.unique(table.labels(h)[0])) > 1] + regimen
+        given["arm"] = [h for h in who if len(np.unique(table.labels(h)[0][is_data])) > 1] + regimen
     if given["observable"] is not None:
         return None
     # A name is the substance, with the tissue and the type of measurement where they are needed.
-    what, joined = [], [""] * len(table.frame)
+    what, joined = [], np.full(len(table.frame), "")
     for heading in (items[name] for name in _WHAT if name in items):
         codes, labels = table.labels(heading)
-        longer = [
-            f"{name}, {labels[code]}".strip(", ") for name, code in zip(joined, codes, strict=True)
-        ]
-        if not what or len(set(longer)) > len(set(joined)):
+        pairs = zip(joined, codes, strict=True)
+        longer = np.array([f"{name}, {labels[code]}".strip(", ") for name, code in pairs])
+        if not what or len(set(longer[is_data])) > len(set(joined[is_data])):
             what, joined = [*what, heading], longer
         table.used.append(heading)
-    if len(set(joined)) < 2 and not renamed:
-        return next(iter(joined), None)
+    if len(set(joined[is_data])) < 2 and not renamed:
+        return next(iter(joined[is_data].tolist()), None)
     given["observable"] = table.put(", ".join(what), joined)
     return None
 

@@ -17,6 +17,7 @@ from jaxuq.data.statistics import summarise
 from jaxuq.data.summary import Summary
 from jaxuq.data.table import Table, simplified
 from jaxuq.data.text import load
+from jaxuq.models.readouts import arm_name
 
 Names = str | Sequence[str]
 PerObservable = float | Mapping[str, float]
@@ -30,7 +31,7 @@ def read_measurements(
     time: str | None = None,
     value: Names | Mapping[str, Names] | None = None,
     observable: str | Mapping[str, Any] | None = None,
-    arm: Names | None = None,
+    arm: Names | Mapping[Any, Names] | None = None,
     subject: str | None = None,
     replicate: str | None = None,
     mean: str | None = None,
@@ -65,7 +66,8 @@ def read_measurements(
             observable's name with its column, or with several that hold one subject each.
         observable: the column that says what each row measured. Or a dictionary of the observables
             to keep, with each one's label in that column: `{"parent": 1, "effect": 2}`.
-        arm: the columns that tell study arms apart. `Arms` gives each arm its model.
+        arm: the columns that tell study arms apart. `Arms` gives each arm its model. If each arm
+            has its own column of values, a dictionary of them: `{10: "10 mg", 50: "50 mg"}`.
         subject: the column that ties one individual's readings together.
         replicate: the column of repeated experiments, whose scatter then sets the error bars.
         sd: the column of spreads beside `mean`, or two for confidence limits or quartiles.
@@ -93,6 +95,12 @@ def read_measurements(
         "n": n if n is None or isinstance(n, str) else as_count(n, "n"),
         "ignore": ignore,
     }
+    if isinstance(arm, Mapping):
+        if value is not None or mean is not None:
+            raise ValueError(
+                "As a dictionary, `arm` names the values: leave out `value` and `mean`."
+            )
+        given |= {"arm": [], "value": {arm_name(key): columns for key, columns in arm.items()}}
     named = {simplified(name) for _, name in named_columns(given)}
     cells = load(table, lambda cell: simplified(cell) in named or is_known(cell), encoding, sheet)
     renamed = observable if isinstance(observable, Mapping) else None
@@ -128,6 +136,9 @@ def read_measurements(
             f"The column {layout.subject!r} says who gave each reading, so leave out "
             "`same_subjects`. If it does not, pass the column to `ignore`."
         )
+    if isinstance(arm, Mapping):
+        rows = (row._replace(arm=row.name, name=None, binding=False) for row in groups.rows)
+        groups = groups._replace(rows=tuple(rows))
     names = [row.name for row in groups.rows]
     return summarise(
         groups,

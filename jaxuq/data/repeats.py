@@ -9,6 +9,8 @@ from jaxuq.data.table import Table
 # Duplicates agree if half differ by under this share of their mean, and if the first is not
 # higher or lower throughout: by over the second share and the third number of standard errors.
 _USUAL_GAP, _LEAN, _LEAN_IN_ERRORS = 0.5, 0.05, 5.0
+# Fewer repeats than this, if they are also a minority, are too few to judge.
+_MANY = 8
 
 
 def agree(value: np.ndarray, sample: np.ndarray) -> bool:
@@ -30,7 +32,8 @@ def averaged(table: Table, groups: Groups, occasion: np.ndarray) -> Groups:
     count, first = np.bincount(sample), first_of_each(sample)
     under, over = entries.side < 0, entries.side > 0
     value = np.where(under, stand_in(entries.value), entries.value)
-    if count.max() == 1 or np.mean(count > 1) >= 0.5 and not agree(value, sample):
+    many = np.count_nonzero(count > 1) >= min(_MANY, len(count) / 2)
+    if count.max() == 1 or many and not agree(value, sample):
         return groups
     where = table.origins(np.sort(entries.row[first[count > 1]]))
     table.notes.append(f"Averaged a subject's repeated readings at one time: {where}.")
