@@ -29,6 +29,7 @@ from jaxuq.models.events import Bolus, Infusion, Switch, When
 from jaxuq.models.labelled import Arms, Labelled
 from jaxuq.models.ode import ODEModel
 from jaxuq.models.reactions import ReactionNetwork
+from jaxuq.models.sbml.reader import SBML, read_sbml
 from jaxuq.moments import (
     L1,
     Bounds,
@@ -129,6 +130,7 @@ __all__ = [
     "ReactionNetwork",
     "Region",
     "Rodas5P",
+    "SBML",
     "Selection",
     "SolveStatus",
     "Star",
@@ -165,6 +167,7 @@ __all__ = [
     "prokhorov",
     "push_forward",
     "read_measurements",
+    "read_sbml",
     "refine",
     "save",
     "scaling",

@@ -1,0 +1,66 @@
+"""A file's events as resets of the state, which run one after another when they coincide."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from jaxuq.models.sbml.contents import Trigger
+from jaxuq.models.sbml.equations import Equations
+from jaxuq.models.sbml.formulas import Formula, apply, in_order, node, substituted
+
+
+class Reset(NamedTuple):
+    """When `condition` turns true, the state at each position of `changes` takes that value."""
+
+    condition: Formula
+    changes: dict[int, Formula]
+    at_start: bool
+
+
+def resets(equations: Equations) -> tuple[list[Reset], int]:
+    """The resets in order, and how many states they need after the model's own.
+
+    In SBML, events that coincide may each compute their values before any of them is applied. So
+    an event that reads what another writes first stores its values in extra states.
+    """
+    events = [event for event in equations.contents.events if event.assignments]
+    written = [set(_changes(equations, _values(equations, event))) for event in events]
+    writers = Counter(position for positions in written for position in positions)
+    stores, applied, size = [], [], len(equations.states)
+    for event, own in zip(events, written, strict=True):
+
+        def is_disturbed(*formulas: Formula, own: set[int] = own) -> bool:
+            read = (part.detail for part in in_order(formulas) if part.op == "state")
+            return any(writers[position] > (position in own) for position in read)
+
+        condition, values = equations(event.condition), _values(equations, event)
+        if event.from_trigger_time and is_disturbed(*values.values()):
+            stores.append(Reset(condition, dict(enumerate(values.values(), size)), event.at_start))
+            values = {name: _state(position) for position, name in enumerate(values, size)}
+            size += len(values)
+        changes = _changes(equations, values)
+        if not event.persistent and is_disturbed(condition):
+            changes = {i: apply("where", condition, new, _state(i)) for i, new in changes.items()}
+        applied.append(Reset(condition, changes, event.at_start))
+    return stores + applied, size - len(equations.states)
+
+
+def _state(position: int) -> Formula:
+    return node("state", detail=position)
+
+
+def _values(equations: Equations, event: Trigger) -> dict[str, Formula]:
+    return {name: equations(value) for name, value in event.assignments.items()}
+
+
+def _changes(equations: Equations, values: dict[str, Formula]) -> dict[int, Formula]:
+    """A compartment that is resized keeps the amounts in it, those just assigned included."""
+    changes = {}
+    for name, value in values.items():
+        size = equations(equations.size_around(name))
+        changes[equations.states[name]] = value * size if equations.holds_amount(name) else value
+    after = {_state(position): value for position, value in changes.items()}
+    for name in filter(equations.holds_concentration, equations.contents.rates):
+        size, position = equations(equations.size_around(name)), equations.states[name]
+        if (resized := substituted(size, after)) is not size:
+            changes[position] = changes.get(position, _state(position)) * size / resized
+    return changes
