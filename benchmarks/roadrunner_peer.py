@@ -50,12 +50,18 @@ def solve(problem: Problem, rtol: float, x: np.ndarray) -> np.ndarray:
     runner.integrator.relative_tolerance, runner.integrator.absolute_tolerance = rtol, 1e-6 * rtol
     parameters = runner.model.getGlobalParameterIds()
     places = np.array([parameters.index(name) for name in problem.inputs], np.int32)
-    # Setting `init(...)` would compile the model again. A reset repeats the initial assignments.
+    # `runner["init(k)"] = ...` would compile the model again. A reset repeats initial assignments.
     restart = SelectionRecord.TIME | SelectionRecord.RATE | SelectionRecord.FLOATING
     restart |= SelectionRecord.BOUNDARY
+    if chained := not set(parameters).isdisjoint(runner.getInitialAssignmentIds()):
+        restart |= SelectionRecord.GLOBAL_PARAMETER
     u = np.full((len(x), len(problem.ts) * len(problem.observed)), np.nan)
     for row, values in zip(u, x, strict=True):
-        runner.model.setGlobalParameterValues(places, values)
+        if chained:
+            for name, value in zip(problem.inputs, values, strict=True):
+                runner.model.setValue(f"init({name})", value)
+        else:
+            runner.model.setGlobalParameterValues(places, values)
         runner.reset(restart)
         try:
             row[:] = np.asarray(runner.simulate(times=times))[-len(problem.ts) :].ravel()

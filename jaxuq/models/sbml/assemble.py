@@ -12,14 +12,13 @@ from jaxuq.models.events import Bolus, Infusion, as_events, changes_field
 from jaxuq.models.ode import ODEModel
 from jaxuq.models.readouts import as_times
 from jaxuq.models.sbml.contents import Contents
-from jaxuq.models.sbml.derivatives import jacobian
 from jaxuq.models.sbml.equations import Equations, split
 from jaxuq.models.sbml.formulas import ONE, ZERO, Formula
 from jaxuq.models.sbml.functions import (
     ConvertedDose,
     GivenValues,
-    InitialState,
     Observer,
+    OfInputs,
     SBMLField,
 )
 from jaxuq.models.sbml.plans import Plan
@@ -76,13 +75,10 @@ class Assembly:
         observer = Observer(self.given, ts, tuple(columns.values()), tuple(formulas), read)
         equations = self.equations
         slopes = equations.slopes() + self._padding
-        start = InitialState(self.given, self.plan(equations.initial_state() + self._padding))
-        entries = jacobian(slopes) or {(0, 0): ZERO}
-        places = tuple(row * len(slopes) + column for row, column in entries)
-        plans = self.plan(slopes), self.plan(list(entries.values()))
-        field = SBMLField(self.given, equations.state_names(), *plans, places)
+        start = OfInputs(self.given, self.plan(equations.initial_state() + self._padding))
+        field = SBMLField(self.given, self.plan(slopes), equations.state_names())
         options = dict(self.options)
-        if options.get("rtol") is None and _needs_float64(start.plan, field.slopes, read):
+        if options.get("rtol") is None and _needs_float64(start.plan, field.plan, read):
             options["rtol"] = _RTOL_FOR_FLOAT64
         if self.resets:
             raise ValueError("Events are not supported.")
@@ -113,7 +109,7 @@ class Assembly:
             )
         if factor is not ONE:
             size = "amount" if isinstance(event, Bolus) else "rate"
-            per_unit = InitialState(self.given, self.plan([factor]))
+            per_unit = OfInputs(self.given, self.plan([factor]))
             event = replaced(event, **{size: ConvertedDose(getattr(event, size), per_unit)})
         return replaced(event, state=equations.states[name])
 

@@ -24,8 +24,8 @@ from jaxuq.models.sbml.formulas import (
     unwound,
 )
 
-# The Jacobian is handed to the engines as a dense matrix.
-MAX_STATES = 2000
+# The fused kernel's limit. Past it a stiff solve would factorise dense matrices.
+MAX_STATES = 4000
 
 
 def split(contents: Contents, name: object, argument: str) -> tuple[str, bool]:

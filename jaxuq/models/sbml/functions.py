@@ -27,7 +27,9 @@ class GivenValues(eqx.Module):
         return jnp.concatenate([x[: self.dim], *(value.astype(x.dtype) for value in values)])
 
 
-class InitialState(eqx.Module):
+class OfInputs(eqx.Module):
+    """Values that depend on x alone, such as the initial state."""
+
     given: GivenValues
     plan: Plan = eqx.field(static=True)
 
@@ -36,20 +38,14 @@ class InitialState(eqx.Module):
 
 
 class SBMLField(eqx.Module):
-    """`states` names the first entries of y. `places` are those of `entries` in a flat Jacobian."""
+    """`states` names the entries of y, apart from any at its end that serve events."""
 
     given: GivenValues
+    plan: Plan = eqx.field(static=True)
     states: tuple[str, ...] = eqx.field(static=True)
-    slopes: Plan = eqx.field(static=True)
-    entries: Plan = eqx.field(static=True)
-    places: tuple[int, ...] = eqx.field(static=True)
 
     def __call__(self, t: Any, y: Float[Array, " n"], x: Array) -> Float[Array, " n"]:
-        return self.slopes(t, y, self.given(x))
-
-    def jacobian(self, t: Any, y: Float[Array, " n"], x: Array) -> Float[Array, "n n"]:
-        entries = self.entries(t, y, self.given(x))
-        return _put(jnp.zeros(y.size**2, y.dtype), self.places, entries).reshape(y.shape * 2)
+        return self.plan(t, y, self.given(x))
 
 
 class Condition(eqx.Module):
@@ -91,7 +87,7 @@ class ConvertedDose(eqx.Module):
     """A dose's size in the units of its state, which differ by the size of a compartment."""
 
     size: Any
-    factor: InitialState
+    factor: OfInputs
 
     def __call__(self, x: Float[Array, " d"]) -> Array:
         return jnp.asarray(self.size(x) if callable(self.size) else self.size) * self.factor(x)[0]
