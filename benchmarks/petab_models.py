@@ -24,7 +24,7 @@ class Published(NamedTuple):
 
 
 def published(folder: Path, scratch: Path) -> Published:
-    """The condition with the most measured times, with each estimated parameter within 2× of its own."""
+    """The condition with the most measured times. Estimated parameters vary twofold either way."""
     parameters, conditions, measurements = (
         pd.read_csv(next(folder.glob(f"{kind}*.tsv")), sep="\t")
         for kind in ("parameters", "experimentalCondition", "measurementData")

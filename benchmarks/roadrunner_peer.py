@@ -37,7 +37,7 @@ def _compiled(problem: Problem) -> Any:
     roadrunner.Logger.setLevel(roadrunner.Logger.LOG_FATAL)
     runner = roadrunner.RoadRunner(problem.text)
     runner.timeCourseSelections = list(problem.observed)
-    runner.integrator.maximum_num_steps = 1_000_000
+    runner.integrator.maximum_num_steps = 100_000
     return runner
 
 

@@ -3,6 +3,7 @@
 A model of 500 states then traces as a few hundred array operations, not ten thousand scalar ones.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxuq.models.sbml.formulas import Formula, in_order
+from jaxuq.models.sbml.formulas import READS_TIME, Formula, in_order
 
 _INPUTS = ("time", "state", "given")
-# Up to this many operations each runs alone, which XLA fuses better than it does gathers.
-_MOST_TO_RUN_ALONE = 0
+# Up to this many operations on the time each run alone, so that the engines see each pulse's form.
+_MOST_TO_RUN_ALONE = 500
 
 
 class _Pick(NamedTuple):
@@ -63,10 +64,11 @@ class Plan:
 
     def __call__(self, t: Any, y: Array | None, given: Float[Array, " given"]) -> Array:
         arrays = [None if t is None else jnp.reshape(t, 1).astype(given.dtype), y, given]
+        picked = functools.cache(lambda pick: _picked(pick, arrays, given.dtype))
         for op, picks in self.steps:
             function = jax.lax.lgamma if op == "gammaln" else getattr(jnp, op)
-            arrays.append(function(*(_picked(pick, arrays, given.dtype) for pick in picks)))
-        return _picked(self.result, arrays, given.dtype)
+            arrays.append(function(*map(picked, picks)))
+        return picked(self.result)
 
     @property
     def numbers(self) -> list[float]:
@@ -87,14 +89,14 @@ def _batches(operations: list[Formula]) -> list[list[Formula]]:
     The engines can then tell which values are fixed in a solve, and what a comparison depends on.
     Constant operands stay apart too, so that no derivative by them is ever formed.
     """
-    if len(operations) <= _MOST_TO_RUN_ALONE:
-        return [[operation] for operation in operations]
+    few_in_time = sum(part.reads == READS_TIME for part in operations) <= _MOST_TO_RUN_ALONE
     depths: dict[Formula, int] = {}
     batches = defaultdict(list)
-    for part in operations:
+    for place, part in enumerate(operations):
         depths[part] = 1 + max(depths.get(arg, 0) for arg in part.args)
         constants = [arg.is_number for arg in part.args]
-        batches[depths[part], part.op, part.reads, *constants].append(part)
+        apart = place if few_in_time and part.reads == READS_TIME else 0
+        batches[depths[part], part.op, part.reads, apart, *constants].append(part)
     return [batches[key] for key in sorted(batches)]
 
 
