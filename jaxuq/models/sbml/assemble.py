@@ -8,13 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuq.models.base import replaced
-from jaxuq.models.events import Bolus, Infusion, as_events, changes_field
+from jaxuq.models.events import Bolus, Dose, When, as_events, changes_field
 from jaxuq.models.ode import ODEModel
 from jaxuq.models.readouts import as_times
 from jaxuq.models.sbml.contents import Contents
 from jaxuq.models.sbml.equations import Equations, split
 from jaxuq.models.sbml.formulas import ONE, ZERO, Formula
 from jaxuq.models.sbml.functions import (
+    Assignments,
+    ByName,
+    Condition,
     ConvertedDose,
     GivenValues,
     Observer,
@@ -22,7 +25,7 @@ from jaxuq.models.sbml.functions import (
     SBMLField,
 )
 from jaxuq.models.sbml.plans import Plan
-from jaxuq.models.sbml.resets import resets
+from jaxuq.models.sbml.resets import Reset, resets
 
 # Sizes that leave float32 some room for products, and a tolerance that it cannot hold.
 _FLOAT32_RANGE, _RTOL_FOR_FLOAT64 = (1e-30, 1e30), 4e-7
@@ -49,7 +52,7 @@ class Assembly:
                 raise ValueError(f"`vary` and `values` name {name!r} more than once.")
             seen.add(name)
         self.events, self.t0, self.options = as_events(events), t0, options
-        doses = [event for event in self.events if isinstance(event, Bolus | Infusion)]
+        doses = [event for event in self.events if isinstance(event, Dose)]
         self.equations = Equations(contents, given, [_dosed(contents, d)[0] for d in doses])
         fixed = [v if callable(v) else _number(v, f"values[{k!r}]") for k, v in values.items()]
         self.given = GivenValues((*fixed, _number(t0, "t0")), len(vary))
@@ -80,8 +83,6 @@ class Assembly:
         options = dict(self.options)
         if options.get("rtol") is None and _needs_float64(start.plan, field.plan, read):
             options["rtol"] = _RTOL_FOR_FLOAT64
-        if self.resets:
-            raise ValueError("Events are not supported.")
         return ODEModel(
             field,
             start,
@@ -89,14 +90,27 @@ class Assembly:
             observe=observer,
             observables=list(columns),
             t0=self.t0,
-            events=list(map(self._users_event, self.events)),
+            events=[*map(self._users_event, self.events), *map(self._files_event, self.resets)],
             **options,
         )
 
+    def _files_event(self, reset: Reset) -> When:
+        values = self.plan(list(reset.changes.values()))
+        return When(
+            Condition(self.given, self.plan([reset.condition])),
+            Assignments(self.given, values, tuple(reset.changes)),
+            at_start=reset.at_start,
+        )
+
     def _users_event(self, event: Any) -> Any:
+        if isinstance(event, When):
+            names = self.equations.state_names()
+            return replaced(
+                event, trigger=ByName(event.trigger, names), then=ByName(event.then, names)
+            )
         if changes_field(event):
             raise ValueError("A `Switch` cannot change the field of an SBML model.")
-        if not isinstance(event, Bolus | Infusion):
+        if not isinstance(event, Dose):
             return event
         equations = self.equations
         name, concentration = _dosed(equations.contents, event)
@@ -125,7 +139,7 @@ def _settable(contents: Contents, name: Any, argument: str) -> tuple[str, bool]:
     return symbol, concentration
 
 
-def _dosed(contents: Contents, dose: Bolus | Infusion) -> tuple[str, bool]:
+def _dosed(contents: Contents, dose: Dose) -> tuple[str, bool]:
     if not isinstance(dose.state, str):
         raise ValueError('A dose must name its species, as in `Bolus(0, 100, "S")`.')
     name, concentration = _settable(contents, dose.state, "state")

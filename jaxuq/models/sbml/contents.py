@@ -26,6 +26,7 @@ class Quantity(NamedTuple):
 class Trigger(NamedTuple):
     """An event. `from_trigger_time` and `persistent` matter only when events coincide."""
 
+    name: str
     condition: Formula
     assignments: dict[str, Formula]
     at_start: bool

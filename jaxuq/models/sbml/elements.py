@@ -131,6 +131,7 @@ class _Reader:
         assignments = filter(_has_math, event.getListOfEventAssignments())
         self.contents.events.append(
             Trigger(
+                f"event {event.getId()!r} (line {event.getLine()})",
                 self._formula(trigger),
                 {assignment.getVariable(): self._formula(assignment) for assignment in assignments},
                 at_start=not trigger.getInitialValue(),

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from jaxuq.models.sbml.contents import Trigger
 from jaxuq.models.sbml.equations import Equations
-from jaxuq.models.sbml.formulas import Formula, apply, in_order, node, substituted
+from jaxuq.models.sbml.formulas import TIME, Formula, apply, in_order, node, substituted, truth
+
+_STEPWISE = ("less", "less_equal", "floor", "ceil", "rint")
 
 
 class Reset(NamedTuple):
@@ -32,7 +34,7 @@ def resets(equations: Equations) -> tuple[list[Reset], int]:
             read = (part.detail for part in in_order(formulas) if part.op == "state")
             return any(writers[position] > (position in own) for position in read)
 
-        condition, values = equations(event.condition), _values(equations, event)
+        condition, values = _locatable(equations, event), _values(equations, event)
         if event.from_trigger_time and is_disturbed(*values.values()):
             stores.append(Reset(condition, dict(enumerate(values.values(), size)), event.at_start))
             values = {name: _state(position) for position, name in enumerate(values, size)}
@@ -42,6 +44,28 @@ def resets(equations: Equations) -> tuple[list[Reset], int]:
             changes = {i: apply("where", condition, new, _state(i)) for i, new in changes.items()}
         applied.append(Reset(condition, changes, event.at_start))
     return stores + applied, size - len(equations.states)
+
+
+def _locatable(equations: Equations, event: Trigger) -> Formula:
+    """The trigger. An equality that holds only for an instant would be stepped over."""
+    condition = equations(event.condition)
+    if (test := truth(condition)).op == "equal" and TIME in test.args:
+        moment = test.args[test.args[0] is TIME]
+        if not moment.reads:
+            is_ahead = apply("less_equal", equations(node("at_start", TIME)), moment)
+            return apply("logical_and", is_ahead, apply("less_equal", moment, TIME))
+    contents, flowing = equations.contents, {TIME}
+    flowing |= {_state(equations.states[name]) for name in (*contents.flows, *contents.rates)}
+    for part in in_order([condition]):
+        if flowing.isdisjoint(part.args) or part.op in _STEPWISE:
+            continue
+        if part.op in ("equal", "not_equal"):
+            raise ValueError(
+                f"The trigger of {event.name} tests whether a value that changes continuously "
+                "equals another, which is not supported. Write it as an inequality."
+            )
+        flowing.add(part)
+    return condition
 
 
 def _state(position: int) -> Formula:
