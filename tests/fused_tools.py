@@ -58,7 +58,7 @@ def cupy_on_the_host(folder):
     stream = types.SimpleNamespace(synchronize=lambda: None)
     module = types.ModuleType("cupy")
     module.__getattr__ = lambda name: getattr(np, name)
-    module.RawKernel = RawKernel
+    module.RawKernel, module.asnumpy = RawKernel, np.asarray
     module.from_dlpack = lambda array: np.from_dlpack(array).view(OnDevice)
     module.cuda = types.SimpleNamespace(get_current_stream=lambda: stream)
     return module

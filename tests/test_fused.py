@@ -1,5 +1,6 @@
 """The fused kernel against closed forms, SciPy and the Diffrax path."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -23,15 +24,15 @@ from scipy.linalg import expm
 
 import jaxuq as uq
 from jaxuq.engines import eager
-from jaxuq.engines.fused import cache, cpu, tracing
+from jaxuq.engines.fused import cache, cpu, cuda, launch, tracing
 from jaxuq.engines.fused import solver as solver_module
-from jaxuq.engines.fused.build import build
 from jaxuq.engines.fused.cuda import CudaKernel
 from jaxuq.engines.fused.listing import Listing
 from jaxuq.engines.fused.parameters import signature_of
 from jaxuq.engines.fused.print_cuda import print_cuda
 from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.steps import Formulas, rosenbrock_step
+from jaxuq.engines.jobs import RowJob
 from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.tableaus import RODAS5P
 from jaxuq.engines.task import Demand, Runs
@@ -51,7 +52,7 @@ def fused(model, x):
 
 
 def by_diffrax(model, x):
-    return jax.jit(jax.vmap(lambda row: model.solve(row)))(x)
+    return jax.jit(lambda x: run(model, x, backend="diffrax")[0][:2])(x)
 
 
 def task_of(model, x):
@@ -67,7 +68,10 @@ def first_kernel(model, x):
 def compile_seconds(model, x):
     task = task_of(model, x)
     attempt = task.attempts(eager=True)[0]
-    return solver_module.find(task.system, task.arrays, attempt, x).compile_seconds()
+    demand = Demand("fused", len(x))
+    return solver_module._for_rows(task.system, task.arrays, attempt, x, demand)[
+        1
+    ].compile_seconds()
 
 
 def decay(t, y, x):
@@ -328,10 +332,14 @@ def test_a_kernel_that_leaves_the_store_is_freed():
     assert kernel() is None
 
 
-def program_of(model, dim, dtype=np.float64):
+def program_of(model, dim, dtype=np.float64, directions=0):
     task = task_of(model, np.empty((1, dim), dtype))
     signature = signature_of(task.system, task.arrays, dim, dtype)
-    return build(signature, task.attempts(eager=False)[0].scheme, CudaKernel.most_to_unroll)
+    if directions:
+        varied = [False] * len(task.arrays) + [True]
+        signature = signature.marked(varied=varied)._replace(directions=directions)
+    scheme = task.attempts(eager=False)[0].scheme
+    return solver_module.write(signature, scheme, CudaKernel.most_to_unroll)
 
 
 def test_no_name_of_the_users_reaches_the_source():
@@ -410,26 +418,75 @@ def test_another_process_finds_the_kernel():
     subprocess.run([sys.executable, "-c", SECOND_PROCESS], env=environment, cwd=root, check=True)
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
-@pytest.mark.parametrize("seed", [0, 3])
-def test_cuda_source_run_on_the_host_agrees(seed, monkeypatch, tmp_path):
-    model, x = generated(seed, uq.Rodas5P() if seed % 2 else None)
-    expected = fused(model, x)
+@pytest.fixture
+def card(monkeypatch, tmp_path):
+    """The host stands in for a GPU, in eager calls and in traced ones."""
+    if not shutil.which("g++"):
+        pytest.skip("needs g++")
     monkeypatch.setitem(sys.modules, "cupy", cupy_on_the_host(tmp_path))
     monkeypatch.setattr(solver_module, "_platform", lambda x: "cuda")
     monkeypatch.setattr(eager, "local", lambda x: x)
-    found = fused(model, x)
-    assert_same(found, expected, rtol=1e-6)
+    monkeypatch.setattr(launch, "_on_stream", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(RowJob, "run", lambda job, _, *a, run=RowJob.run: run(job, "cuda", *a))
+
+
+@pytest.mark.filterwarnings("error:The fused kernel")
+@pytest.mark.parametrize("seed", [0, 3])
+def test_cuda_source_run_on_the_host_agrees(seed, request):
+    model, x = generated(seed, uq.Rodas5P() if seed % 2 else None)
+    expected = fused(model, x)
+    request.getfixturevalue("card")
+    assert_same(fused(model, x), expected, rtol=1e-6)
     assert compile_seconds(model, x) == 0
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:The fused kernel")
+def test_a_cuda_kernel_that_agrees_is_the_default_for_values_and_derivatives(card):
+    model, x = uq.ODEModel(lambda t, y, x: x * (1 - y), 0, TIMES), np.append(rates(), [[1e7]], 0)
+    ensemble = uq.push_forward(model, x)
+    assert ensemble.backend == "fused"
+    slopes = jax.jit(jax.vmap(jax.jacfwd(model)))(x)
+    for u in (ensemble.u, jax.jit(jax.vmap(model))(x)):
+        np.testing.assert_allclose(u, 1 - np.exp(-x * TIMES), rtol=1e-5)
+    for found in (slopes, uq.jacobians(ensemble)):
+        np.testing.assert_allclose(found[..., 0], TIMES * np.exp(-x * TIMES), atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("old", "new"), [(" = -v", " = +v"), ("typedef", "mistake")])
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_faulty_cuda_kernel_warns_and_changes_no_result(traced, old, new, card, monkeypatch):
+    monkeypatch.setattr(cuda, "print_cuda", lambda *a: print_cuda(*a).replace(old, new))
+    model = decay_model(rtol=1e-7 if old == "typedef" else 2e-7)
+    with pytest.warns(RuntimeWarning, match="will not be used on the GPU"):
+        u = jax.jit(jax.vmap(model))(rates()) if traced else uq.push_forward(model, rates()).u
+        u = np.asarray(u)
+    np.testing.assert_allclose(u, np.exp(-rates() * TIMES), rtol=1e-5)
+    assert uq.push_forward(model, rates()).backend == "diffrax"
+
+
+@pytest.mark.parametrize("has_cupy", [True, False])
+def test_lowered_for_cuda_it_is_a_callback_only_with_cupy(has_cupy, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "cupy", cupy_on_the_host(tmp_path) if has_cupy else None)
+    traced = jax.jit(jax.vmap(decay_model())).trace(rates())
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert ("xla_buffer_python_gpu_callback" in text) == has_cupy != ("stablehlo.while" in text)
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize(("seed", "dtype"), [(0, np.float64), (3, np.float32)])
-def test_cuda_source_compiles(seed, dtype, tmp_path):
+@pytest.mark.parametrize(
+    ("seed", "dtype", "directions"),
+    [
+        (0, np.float64, 0),
+        (3, np.float32, 0),
+        pytest.param(1, np.float64, 4, marks=pytest.mark.slow),
+    ],
+)
+def test_cuda_source_compiles(seed, dtype, directions, tmp_path):
     model, _ = generated(seed, uq.Rodas5P() if seed % 2 else None)
-    (tmp_path / "k.cu").write_text(
-        print_cuda(Listing(program_of(model, 4, dtype)), np.dtype(dtype))
-    )
+    listing = Listing(program_of(model, 4, dtype, directions))
+    (tmp_path / "k.cu").write_text(print_cuda(listing, np.dtype(dtype)))
     subprocess.run(["nvcc", "-arch=sm_90", "-ptx", "k.cu"], cwd=tmp_path, check=True)
     assert ".entry solve" in (tmp_path / "k.ptx").read_text()
 

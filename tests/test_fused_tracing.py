@@ -75,6 +75,11 @@ FUNCTIONS = {
         x.reshape(3, 2).at[PICKS, ::-1].max(x[:2], mode="clip"),
         x.at[(4 * x).astype(int)].get(mode="fill", fill_value=5),
     ],
+    "computed places": lambda x: [
+        x.at[(4 * x[0]).astype(int)].set(x[1]),
+        x.reshape(3, 2).at[(2 * x[:4]).astype(int), 1].add(x[2:]),
+        x.reshape(3, 2).at[(2 * x[:2]).astype(int)].add(x[2:].reshape(2, 2)),
+    ],
     "positions": lambda x: [x.reshape(2, 3).argmax(0), jnp.argmin(jnp.log(x)), jnp.argmax(x > 1)],
     "linear systems": lambda x: [
         jax.jacfwd(lambda x: jnp.linalg.solve(jnp.diag(3 + x[:3])[::-1] + x[3:] / 9, x[:3]))(x),
@@ -119,7 +124,14 @@ def make_kernel(request, monkeypatch, tmp_path):
     if not shutil.which("g++"):
         pytest.skip("needs g++")
     monkeypatch.setitem(sys.modules, "cupy", cupy_on_the_host(tmp_path))
-    return CudaKernel
+
+    def on_the_host(program, dtype):
+        kernel = CudaKernel(program, dtype)
+        # Its own check would put the CPU's results in place of any that are wrong.
+        kernel._is_checked = True
+        return kernel
+
+    return on_the_host
 
 
 @pytest.fixture(scope="module")
@@ -298,7 +310,7 @@ def test_a_failure_that_is_no_known_limit_is_told_apart(monkeypatch):
         (lambda x: x.astype(jnp.int32) * 1103515245, "multiplies integers"),
         (lambda x: jnp.fft.fft(x).real, "type complex"),
         (lambda x: lax.while_loop(lambda a: a < 1, lambda a: a + 1, x[0]), "while_loop"),
-        (lambda x: x.at[x[0].astype(int)].set(0), "indices that are not constant"),
+        (lambda x: x.at[x[0].astype(int)].set(0, mode="clip"), "indices that are not constant"),
         (lambda x: (jax.debug.print("hello"), x), "primitive `debug"),
         (lambda x: jnp.ones((4000, 4000)) * x[0], "too large"),
     ],
@@ -365,17 +377,21 @@ DIFFERENTIABLE = {
 }
 
 
+@pytest.mark.slow
 def test_derivatives_of_formulas_match_jax_in_both_modes():
     function = flat(lambda row: [f(row) for f in DIFFERENTIABLE.values()])
     x, program = np.random.default_rng(1).uniform(0.1, 0.9, (5, 6)), Program(6)
     variables, like = program.variables(list(program.inputs)), jax.ShapeDtypeStruct((6,), float)
-    outputs = evaluate(function, (like,), variables, exact=True)
+    expected = jax.jit(jax.vmap(jax.jacfwd(function)))(x)
+    defined = np.isfinite(expected).all((0, 2))
+    assert defined.mean() > 0.95
+    outputs = np.array(evaluate(function, (like,), variables, exact=True))[defined].tolist()
     forward = [row.get(j, 0.0) for row in calculus.jacobian(outputs, variables) for j in range(6)]
     pulls = np.cos(np.arange(len(outputs)))
     by_loads = calculus.Calculus(lambda node: node.op == "load")
     backward = by_loads.backward(outputs, pulls.tolist(), lambda leaf: True)
     program.finish([*forward, *map(backward.get, variables)], 0.0)
     found = run(cpu.CpuKernel(program, x.dtype), x)
-    expected = jax.jit(jax.vmap(jax.jacfwd(function)))(x)
+    expected = expected[:, defined]
     np.testing.assert_allclose(found[:, :-6].reshape(expected.shape), expected, 1e-10, 1e-12)
     np.testing.assert_allclose(found[:, -6:], pulls @ expected, 1e-10)

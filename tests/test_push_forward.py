@@ -70,14 +70,13 @@ def test_the_default_backend_falls_back_when_the_kernel_cannot_run_the_model():
         uq.push_forward(model, [0.3], backend="fused")
 
 
-def test_the_fused_kernel_runs_under_jit_when_asked_but_has_no_derivative():
+def test_the_fused_kernel_runs_under_jit_and_jacfwd():
     def outputs(x):
         return uq.push_forward(EXPLODING, x, backend="fused").u
 
     x = jnp.array([0.1, -0.4])
     np.testing.assert_allclose(jax.jit(outputs)(x), exact(x), rtol=1e-6)
-    with pytest.raises(ValueError, match="no derivatives"):
-        jax.jacfwd(outputs)(x)
+    np.testing.assert_allclose(jax.jacfwd(outputs)(x).sum(-1), exact(x) ** 2 * [0.5, 1], rtol=1e-4)
 
 
 def test_any_function_and_any_table_of_inputs():

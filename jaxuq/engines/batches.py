@@ -1,5 +1,6 @@
 """Run a function of one row on many rows with XLA, a vmapped group of rows at a time."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -19,6 +20,9 @@ Row = Callable[[Float[Array, " d"]], tuple[Float[Array, " q"], Int[Array, ""]]]
 """A PyTree that takes one input to its outputs, NaN on failure, and its `SolveStatus`."""
 Results = tuple[Float[Array, "n q"], Int[Array, " n"]]
 
+# The name of the JAX primitive that solves an ODE model on rows.
+SOLVE_ROWS = "solve_rows"
+
 _NUMBERS_PER_BLOCK = 2**17
 _MOST_GROUPS_PER_BLOCK = 64
 
@@ -34,6 +38,13 @@ class Kernel(NamedTuple):
     most: int
     outputs: int
     backend: Backend | None
+
+
+def nudge(array: Any, xp: Any, row_axes: int = 0) -> Any:
+    """The probe's direction in one input: in proportion to each entry, with irregular signs."""
+    shape = array.shape[row_axes:]
+    signs = xp.cos(1 + 2.4 * xp.arange(math.prod(shape))).reshape(shape)
+    return (signs * xp.where(array == 0, 1, array)).astype(array.dtype)
 
 
 def xla_kernel(row: Row, rows: Any, outputs: int, group: int, backend: Backend | None) -> Kernel:

@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxuq._checks import is_transformed
-from jaxuq._compiled import jit
-from jaxuq.engines.batches import Kernel, Row
+from jaxuq.engines.batches import Kernel
 from jaxuq.engines.retry import Attempt, retry_rows
 from jaxuq.engines.snapshot import trace_context
 from jaxuq.engines.status import SolveStatus
@@ -57,15 +56,10 @@ def run_alone(task: Task, x: Array) -> tuple[Array, Any]:
     if is_transformed(x, task.arrays):
         # Inside another model's trace too, a solve that has been traced need not be traced again.
         with trace_context(None):
-            return _call(task.row(task.attempts(eager=False)), x)
+            return task.run_one(x)
     demand = Demand(None, 1, alone=True)
     (runs,) = run_eagerly(task, [local(x)[None]], lambda k, parts, _: [k.call(*parts)], demand)
     return jax.device_put(runs.u[0]), SolveStatus(int(runs.status[0]))
-
-
-@jit
-def _call(row: Row, x: Array) -> tuple[Array, Array]:
-    return row(x)
 
 
 def local(x: Array) -> Any:

@@ -3,7 +3,7 @@
 import hashlib
 import operator
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -86,6 +86,22 @@ def primitives(jaxpr: Any, skip: str | None = None) -> Iterator[str]:
         yield eqn.primitive.name
         for inner in () if eqn.primitive.name == skip else jaxprs_in_params(eqn.params):
             yield from primitives(inner, skip)
+
+
+def with_parameters(value: Any, primitive: str, change: Callable[[dict[str, Any]], Any]) -> Any:
+    """A jaxpr, or a parameter that holds some, with each such primitive's parameters changed."""
+    if type(value) in (tuple, list):
+        return type(value)(with_parameters(part, primitive, change) for part in value)
+    if not hasattr(value, "eqns") or primitive not in primitives(value):
+        return value
+
+    def rewritten(eqn: Any) -> Any:
+        params = {name: with_parameters(p, primitive, change) for name, p in eqn.params.items()}
+        return eqn.replace(params=change(params) if eqn.primitive.name == primitive else params)
+
+    jaxpr = getattr(value, "jaxpr", value)
+    jaxpr = jaxpr.replace(eqns=list(map(rewritten, jaxpr.eqns)))
+    return ClosedJaxpr(jaxpr, value.consts) if hasattr(value, "consts") else jaxpr
 
 
 def value_key(value: Any) -> Hashable:

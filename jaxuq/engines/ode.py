@@ -1,13 +1,11 @@
 """The task of an ODE model, and the choice between the two engines.
 
-An engine is a module with two functions:
-
-    kernel(system, arrays, attempt, rows, demand)   one attempt, for the eager driver
-    run_traced(system, arrays, attempts, x)         every attempt, under a transformation
+An engine's `kernel(system, arrays, attempt, rows, demand)` makes one attempt, for the eager driver.
+Under a transformation every attempt is part of a job: see `jobs.py`.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +14,8 @@ from jaxtyping import Array, Float
 
 from jaxuq.engines import diffrax, fused, retry
 from jaxuq.engines.batches import Backend, Kernel, Results, Row
+from jaxuq.engines.jobs import RowJob
+from jaxuq.engines.primitive import job_for, solve_rows
 from jaxuq.engines.retry import Attempt
 from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.system import Segment, System
@@ -69,14 +69,37 @@ class ODETask(Task):
         arguments = self.system, self.arrays, attempt, rows, demand
         if demand.backend is not None:
             return ENGINES[demand.backend].kernel(*arguments)
-        return fused.kernel_if_better(*arguments) or diffrax.kernel(*arguments)
+        return fused.kernel_if_better(
+            *arguments, lambda x: diffrax.kernel(*arguments[:3], x, demand)
+        )
+
+    def jacobian_kernel(
+        self, attempt: Attempt, rows: Any, demand: Demand, other: Callable[[Any], Kernel]
+    ) -> Kernel:
+        return fused.kernel_if_better(self.system, self.arrays, attempt, rows, demand, other)
+
+    @property
+    def working_size(self) -> int:
+        """A stiff step holds several copies of a dense matrix."""
+        states = self.system.states
+        return 4 * states * (states + self.system.segments + 8) + self.outputs
+
+    def run_one(self, x: Float[Array, " d"]) -> tuple[Array, Array]:
+        if (job := self._job(None)) is None:
+            return super().run_one(x)
+        u, status = solve_rows(job, self.arrays, x[None])
+        return u.squeeze(0), status.squeeze(0)
 
     def run_traced(self, x: Float[Array, "n d"], backend: Backend | None) -> Results:
-        engine = ENGINES[self.traced_backend(backend)]
-        return engine.run_traced(self.system, self.arrays, self.attempts(eager=False), x)
+        if (job := self._job(backend)) is None:
+            return diffrax.run_traced(self.system, self.arrays, self.attempts(eager=False), x)
+        return solve_rows(job, self.arrays, x)
 
     def traced_backend(self, backend: Backend | None) -> Backend:
-        return backend or "diffrax"
+        return "diffrax" if self._job(backend) is None else "fused"
+
+    def _job(self, backend: Backend | None) -> RowJob | None:
+        return job_for(self.system, self.arrays, self.attempts(eager=False), self.x, backend)
 
     @property
     def needs_pilot(self) -> bool:

@@ -2,7 +2,8 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +12,10 @@ import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int
 
+from jaxuq._compiled import jit
 from jaxuq.engines import retry
-from jaxuq.engines.batches import Backend, Kernel, Results, Row, run_all, xla_kernel
+from jaxuq.engines.batches import SOLVE_ROWS, Backend, Kernel, Results, Row, run_all, xla_kernel
+from jaxuq.engines.jaxprs import primitives, with_parameters
 from jaxuq.engines.retry import Attempt
 from jaxuq.engines.snapshot import Traced
 from jaxuq.engines.status import checked, status_of_inputs
@@ -34,6 +37,8 @@ class Demand(NamedTuple):
     rows: int
     # A lone `model(x)`, which should not pay for the padding of a group.
     alone: bool = False
+    # Each row's Jacobian in place of its outputs.
+    jacobian: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,21 @@ class Task(abc.ABC):
         _refuse_fused(demand.backend)
         return xla_kernel(self.row([attempt]), rows, self.outputs, _group(len(rows)), None)
 
+    def jacobian_kernel(
+        self, attempt: Attempt, rows: Any, demand: Demand, other: Callable[[Any], Kernel]
+    ) -> Kernel:
+        """The same for the Jacobians, where `other(rows)` would differentiate `row`."""
+        return other(rows)
+
+    @property
+    def working_size(self) -> int:
+        """About how many numbers one row holds while it runs."""
+        return self.x.size + self.outputs
+
+    def run_one(self, x: Float[Array, " d"]) -> tuple[Array, Array]:
+        """Make every attempt on one input, under any transformation."""
+        return _call_row(self.row(self.attempts(eager=False)), x)
+
     def run_traced(self, x: Float[Array, "n d"], backend: Backend | None) -> Results:
         """Make every attempt on every row, under any transformation."""
         _refuse_fused(backend)
@@ -80,6 +100,11 @@ class Task(abc.ABC):
         return self, None
 
 
+@jit
+def _call_row(row: Row, x: Array) -> tuple[Array, Array]:
+    return row(x)
+
+
 def _group(rows: int) -> int:
     """How many of so many `rows` to `vmap` together."""
     return min(256 if jax.default_backend() == "cpu" else 2**16, 1 << (rows - 1).bit_length())
@@ -87,7 +112,9 @@ def _group(rows: int) -> int:
 
 def _refuse_fused(backend: Backend | None) -> None:
     if backend == "fused":
-        raise ValueError('`backend="fused"` needs `model` to be an ODEModel.')
+        raise ValueError(
+            '`backend="fused"` needs `model` to be an ODEModel, or to call one it can run.'
+        )
 
 
 @dataclass(frozen=True)
@@ -109,11 +136,15 @@ class FunctionTask(Task):
     def row(self, attempts: Sequence[Attempt]) -> Row:
         return Partial(_call, self.function, self.arrays)
 
-    # Code behind a callback may be costly, so its groups of rows are not padded.
     def kernel(self, attempt: Attempt, rows: Any, demand: Demand) -> Kernel:
+        if backend := self.traced_backend(demand.backend):
+            # Each group is one call of the fused kernel, which is small beside its rows' work.
+            group = min(8 * _group(len(rows)), 1 << (len(rows) - 1).bit_length())
+            return xla_kernel(self._on(demand.backend), rows, self.outputs, group, backend)
         kernel = super().kernel(attempt, rows, demand)
         if not self.function.always_calls_back:
             return kernel
+        # Code behind a callback may be costly, so its groups of rows are not padded.
         row, x64 = self.row([attempt]), jax.config.read("jax_enable_x64")
 
         def call(x: Any) -> Any:
@@ -126,10 +157,32 @@ class FunctionTask(Task):
         return kernel._replace(call=call, most=kernel.group)
 
     def run_traced(self, x: Float[Array, "n d"], backend: Backend | None) -> Results:
-        if not self.function.always_calls_back:
-            return super().run_traced(x, backend)
-        _refuse_fused(backend)
-        return run_all(self.row(self.attempts(eager=False)), len(x), x)
+        if not self.traced_backend(backend):
+            _refuse_fused(backend)
+            if not self.function.always_calls_back:
+                return super().run_traced(x, backend)
+        return run_all(self._on(backend), len(x), x)
+
+    def traced_backend(self, backend: Backend | None) -> Backend | None:
+        """The engine of the ODE models that the function calls, if any of them may be fused."""
+        return (backend or "fused") if _solves(self.function) else None
+
+    def _on(self, backend: Backend | None) -> Row:
+        function = _forced(self.function, backend) if backend else self.function
+        return Partial(_call, function, self.arrays)
+
+
+@lru_cache(maxsize=64)
+def _solves(function: Traced) -> bool:
+    return SOLVE_ROWS in primitives(function.jaxpr)
+
+
+@lru_cache(maxsize=64)
+def _forced(function: Traced, backend: Backend) -> Traced:
+    def change(parameters: dict[str, Any]) -> dict[str, Any]:
+        return {"job": replace(parameters["job"], backend=backend)}
+
+    return replace(function, jaxpr=with_parameters(function.jaxpr, SOLVE_ROWS, change))
 
 
 def _call(function: Traced, arrays: list[Any], x: Array) -> tuple[Array, Array]:
@@ -155,6 +208,30 @@ class JacobianTask(Task):
 
     def row(self, attempts: Sequence[Attempt]) -> Row:
         return Partial(_jacobian, self.inner.row(attempts))
+
+    def kernel(self, attempt: Attempt, rows: Any, demand: Demand) -> Kernel:
+        def by_jax(rows: Any) -> Kernel:
+            return xla_kernel(self.row([attempt]), rows, self.outputs, self._group(rows), None)
+
+        return self.inner.jacobian_kernel(attempt, rows, demand._replace(jacobian=True), by_jax)
+
+    def run_traced(self, x: Float[Array, "n d"], backend: Backend | None) -> Results:
+        if self.inner.traced_backend(backend) != "fused":
+            return run_all(self.row(self.attempts(eager=False)), self._group(x), x)
+        return jax.vmap(partial(_jacobian, self.inner.run_one))(x)
+
+    def _group(self, rows: Any) -> int:
+        """No more rows than about 2 GB hold, with a copy of their work for each input."""
+        fitting = 2**28 // (self.inner.working_size * (1 + self.x.size))
+        return min(_group(len(rows)), 1 << max(fitting, 1).bit_length() - 1)
+
+    @property
+    def needs_pilot(self) -> bool:
+        return self.inner.needs_pilot
+
+    def after_pilot(self, status: Any) -> tuple[Task, Any]:
+        inner, solver = self.inner.after_pilot(status)
+        return JacobianTask.of(inner), solver
 
 
 def _jacobian(row: Row, x: Array) -> tuple[Array, Array]:

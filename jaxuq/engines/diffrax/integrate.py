@@ -10,6 +10,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq._compiled import filter_jit
+from jaxuq.engines.batches import nudge
 from jaxuq.engines.controller import Controller
 from jaxuq.engines.diffrax.stepper import Probe, Stepper, derivative_along, slopes
 from jaxuq.engines.review import arrive, start
@@ -49,7 +50,9 @@ def integrate(
     # Here a state is a tuple: the model's own, and then the probe's if there is one.
     state, direction, changes = (y0,), None, None
     if varied:
-        direction = [_nudge(a) if v else None for a, v in zip(inputs, varied, strict=True)]
+        direction = [
+            nudge(a, jnp) if v else None for a, v in zip(stop_gradient(inputs), varied, strict=True)
+        ]
         _, (probe, _, changes, _) = derivative_along(direction, set_up, inputs)
         state = y0, probe
 
@@ -83,9 +86,3 @@ def integrate(
     progress = progress._replace(peak=jnp.abs(stop_gradient(jnp.concatenate(state))), status=status)
     (*_, progress), ys = jax.lax.scan(cross, (state, mode, progress), (segments, changes))
     return ys, progress.status
-
-
-def _nudge(array: Array) -> Array:
-    """The probe's direction in one input: in proportion to each entry, with irregular signs."""
-    signs = jnp.cos(1 + 2.4 * jnp.arange(array.size)).reshape(array.shape)
-    return stop_gradient(signs * jnp.where(array == 0, 1, array)).astype(array.dtype)

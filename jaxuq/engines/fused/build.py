@@ -18,7 +18,7 @@ from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.calculus import jacobian
 from jaxuq.engines.fused.parameters import TIGHTER, Signature
 from jaxuq.engines.fused.program import Program
-from jaxuq.engines.fused.readings import Readings
+from jaxuq.engines.fused.readings import OutputWriter
 from jaxuq.engines.fused.scalars import Node, Scalar, Unsupported
 from jaxuq.engines.fused.steps import Formulas, Vector, explicit_step, rosenbrock_step
 from jaxuq.engines.fused.tracing import evaluate
@@ -55,7 +55,7 @@ def build(signature: Signature, scheme: Scheme, most_to_unroll: int) -> Program:
         raise Unsupported(f"it has {system.states:,} states, and the limit is {MAX_STATES:,}")
     if system.states * system.segments > MAX_READINGS:
         raise Unsupported(f"it is too large: states × stops is over {MAX_READINGS:,}")
-    return _Builder(signature, scheme, Program(signature.dim, most_to_unroll)).write()
+    return _Builder(signature, scheme, Program(0, most_to_unroll)).write()
 
 
 class _Builder:
@@ -65,11 +65,12 @@ class _Builder:
         self.number = jax.ShapeDtypeStruct((), self.dtype)
         self.vector = jax.ShapeDtypeStruct((self.size,), self.dtype)
         self.flag = jax.ShapeDtypeStruct((), bool)
-        self.arrays = signature.shapes(), signature.scalars(program.shared)
-        self.x = jax.ShapeDtypeStruct((signature.dim,), self.dtype), list(program.inputs)
+        shapes, entries = signature.shapes(), signature.scalars(program)
+        self.arrays, self.x = (shapes[:-1], entries[:-1]), (shapes[-1], entries[-1])
+        self.probed = bool(signature.varied)
 
         # The tolerances depend on x alone, so the kernel computes them once for each solve.
-        set_up = partial(_set_up, self.system, scheme)
+        set_up = partial(_set_up, self.system, scheme, self.probed)
         arguments = self.arrays, self.x, (self.flag, program.shared[TIGHTER] > 0)
         _, segments, tolerances, progress, mode = jax.eval_shape(set_up, *(a[0] for a in arguments))
         self.y0, table, values, *self.first = _trace(set_up, *arguments)
@@ -84,11 +85,13 @@ class _Builder:
 
     def write(self) -> Program:
         program, formulas, (_, progress) = self.program, self._formulas(), self.progress
-        readings = Readings(program, (self.system.segments, self.size), self._observe, False)
+        readings = OutputWriter(program, (self.system.segments, self.size), self._observe)
         _set(program, (self.y, progress, self.mode[1]), (self.y0, *self.first))
         with program.repeat_while(self.index < self.system.segments):
             program.assign((formulas.time, 0.0), (formulas.state, self.y))
-            begun = self._control(_begin, (self.vector, self.y), (self.vector, formulas.slope))
+            begun = self._control(
+                _begin, *map(self._argument, self._probed((self.y, formulas.slope)))
+            )
             slope = (self.slope, formulas.slope) if self.scheme.is_explicit else ((), ())
             _set(program, (slope[0], progress), (slope[1], begun))
             with program.repeat_while(s.anywhere(self._control(Controller.unfinished))):
@@ -117,17 +120,23 @@ class _Builder:
         trace = float(np.finfo(self.dtype).eps) / 1024
         pairs = zip(estimate.error, trial, strict=True)
         estimate = estimate._replace(error=[error + trace * y for error, y in pairs])
-        like = jax.tree.map(self._shape_of, estimate, is_leaf=lambda part: isinstance(part, list))
+        if self.probed:
+            # Only these results of the stages then need a derivative for each direction.
+            moves = [(old, program.keep(new)) for old, new in moves]
+            trial = moves[0][1]
+        y, seen, estimate = self._probed((self.y, trial, estimate))
         advice, restarts = (None, None), None
         if self.system.is_reviewed:
             (new, mode, restarts, _), advice = self._review(trial, h, last)
-            trial, moves[0] = advice[1].trial, (self.y, new)
+            seen[: self.size], moves[0] = advice[1].trial, (self.y, list(new))
             moves.append((jax.tree.leaves(self.mode[1]), jax.tree.leaves(mode)))
         accepted, judged = self._control(
             Controller.judge,
-            *((self.vector, self.y), (self.vector, trial), (like, estimate)),
+            *map(self._argument, (y, seen, estimate)),
             *((self.number, h), (self.flag, last), advice),
         )
+        # Only the time is differentiated, since it follows the times of the stops and events.
+        judged = jax.tree.map(s.frozen, judged)._replace(elapsed=judged.elapsed)
         restarts = restarts is not None and scheme.is_explicit and program.keep([restarts])[0]
         moved = [list(map(partial(s.where, accepted), new, old)) for old, new in moves]
         _set(program, ([old for old, _ in moves], progress), (moved, judged))
@@ -144,7 +153,8 @@ class _Builder:
         def call(dynamics: Dynamics, tolerances: Tolerances, progress: Progress, *rest: Any) -> Any:
             h, last, y, trial = rest
             end = jnp.where(last, dynamics.segment.length, progress.elapsed + h)
-            found = review(dynamics, tolerances, progress.peak, progress.elapsed, end, y, trial)
+            peak = progress.peak[: self.size]
+            found = review(dynamics, tolerances, peak, progress.elapsed, end, y, trial)
             shapes.append(
                 jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), found.advice)
             )
@@ -180,7 +190,8 @@ class _Builder:
 
         def call(tolerances: Tolerances, segment: Segment, progress: Progress, *rest: Any) -> Any:
             extent = segment.length, segment.time_left
-            return function(Controller(self.scheme, tolerances, *extent, progress), progress, *rest)
+            controller = Controller(self.scheme, tolerances, *extent, progress, self.probed)
+            return function(controller, progress, *rest)
 
         return _trace(call, self.tolerances, self.segment, self.progress, *arguments, exact=False)
 
@@ -194,8 +205,22 @@ class _Builder:
 
         return _trace(call, self.arrays, self.x, self.segment, self.mode, *arguments, **options)
 
-    def _shape_of(self, scalars: Vector | Scalar) -> jax.ShapeDtypeStruct:
-        return self.vector if isinstance(scalars, list) else self.number
+    def _probed(self, tree: Any) -> Any:
+        """Under differentiation, the controller sees each vector followed by its probe."""
+
+        def with_probe(part: Vector | Scalar) -> Vector | Scalar:
+            if not _is_vector(part):
+                return part
+            probes = self.program.probes(part) if self.probed else []
+            return [*part, *map(s.finite_or_zero, probes)]
+
+        return jax.tree.map(with_probe, tree, is_leaf=_is_vector)
+
+    def _argument(self, tree: Any) -> Argument:
+        def shape_of(part: Vector | Scalar) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((len(part),) if _is_vector(part) else (), self.dtype)
+
+        return jax.tree.map(shape_of, tree, is_leaf=_is_vector), tree
 
     def _cells_like(self, like: jax.ShapeDtypeStruct) -> Any:
         cells = list(self.program.cells(like.size))
@@ -226,16 +251,25 @@ def _trace(
     return evaluate(function, like, *scalars, exact=exact, **options)
 
 
+def _is_vector(part: Any) -> bool:
+    return isinstance(part, list)
+
+
 def _set(program: Program, cells: Any, values: Any) -> None:
     """Assign one PyTree of scalars to another, all at once."""
     pairs = zip(jax.tree.leaves(cells), jax.tree.leaves(values), strict=True)
     program.assign(*((cell, value) for cell, value in pairs if cell is not value))
 
 
-def _set_up(system: System, scheme: Scheme, arrays: Any, x: Array, tighter: Array) -> Any:
+def _set_up(
+    system: System, scheme: Scheme, probed: bool, arrays: Any, x: Array, tighter: Array
+) -> Any:
     found = start(system, scheme, arrays, x, tighter)
     as_reals = partial(jax.tree.map, partial(jnp.asarray, dtype=x.dtype))
-    return found._replace(tolerances=as_reals(found.tolerances))
+    progress = found.progress._replace(
+        peak=jnp.pad(found.progress.peak, (0, probed * system.states))
+    )
+    return found._replace(tolerances=as_reals(found.tolerances), progress=progress)
 
 
 def _begin(controller: Controller, progress: Progress, y: Array, slope: Array) -> Progress:

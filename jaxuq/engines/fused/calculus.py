@@ -81,7 +81,7 @@ def _partials(node: Node) -> Sequence[Scalar] | None:
     op, (a, *others) = node.op, node.args
     if op in _SLOPES:
         return [_SLOPES[op](a, node)]
-    b = others[0] if others else None
+    b: Scalar = others[0] if others else 0.0
     if op in ("add", "sub"):
         return 1.0, 1.0 if op == "add" else -1.0
     if op in ("mul", "fusible_mul"):

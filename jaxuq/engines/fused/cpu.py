@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxuq.engines.fused import cache
 from jaxuq.engines.fused.listing import Listing
+from jaxuq.engines.fused.parameters import OUT_OF_ROOM, ROOM
 from jaxuq.engines.fused.print_llvm import MathFunction, print_llvm
 from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Unsupported
@@ -22,6 +23,8 @@ MAX_CELLS = 2_000_000
 _CELLS_IN_CACHE = 16_000
 # Room on the kernel's stack for the math library and for signal handlers.
 _SPARE_STACK_BYTES = 2**18
+
+_FIRST_ROOM = 2**16
 
 _SIGNATURE = ctypes.CFUNCTYPE(
     None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
@@ -51,11 +54,20 @@ class CpuKernel:
         self.outputs = program.outputs.size
         # At worst every result is spilled from its register, as are a few values that lead to it.
         self._stack_bytes = 8 * self.lanes * (listing.cell_count + 4 * size) + _SPARE_STACK_BYTES
-        find_function = functools.partial(host.find_function, dtype)
-        self._source = print_llvm(listing, dtype, self.lanes, find_function, x86=_X86)
-        self._key = cache.key_of(host.description, self._source)
+        self._listing, self._dtype = listing, dtype
+        # The trail lies above the stack. Its room grows to what the longest solve has needed.
+        self._overshoot, self._room = program.trail.size, _FIRST_ROOM if program.trail.size else 0
         self._seconds = SECONDS_PER_INSTRUCTION * size * registers
         self._function: Callable[..., None] | None = None
+
+    @functools.cached_property
+    def _source(self) -> str:
+        find_function = functools.partial(_host().find_function, self._dtype)
+        return print_llvm(self._listing, self._dtype, self.lanes, find_function, x86=_X86)
+
+    @functools.cached_property
+    def _key(self) -> str:
+        return cache.key_of(_host().description, self._source)
 
     @staticmethod
     def require_compiler() -> None:
@@ -65,13 +77,23 @@ class CpuKernel:
         ready = self._function is not None or cache.read(self._key) is not None
         return 0.0 if ready else self._seconds
 
-    def launch(self, *arrays: np.ndarray) -> None:
-        """Run on contiguous inputs, shared values, outputs and statuses, without the GIL."""
-        function, count = self._function or self._load(), len(arrays[0])
-        if count:
-            stack = np.empty(self._stack_bytes, np.uint8)
-            top = (stack.ctypes.data + stack.size) // 64 * 64
-            function(*(array.ctypes.data for array in arrays), count, top, 0)
+    def launch(
+        self, inputs: np.ndarray, shared: np.ndarray, outputs: np.ndarray, status: np.ndarray
+    ) -> None:
+        """Run on contiguous arrays, without the GIL."""
+        function, room = self._function or self._load(), self._room
+        if not len(inputs):
+            return
+        if room:
+            shared = shared.copy()
+            shared[ROOM] = room
+        trail_bytes = (room + self._overshoot) * self.lanes * self._dtype.itemsize
+        memory = np.empty(self._stack_bytes + trail_bytes, np.uint8)
+        top = (memory.ctypes.data + self._stack_bytes) // 256 * 256
+        function(*(a.ctypes.data for a in (inputs, shared, outputs, status)), len(inputs), top, 0)
+        if room and (status == OUT_OF_ROOM).any():
+            self._room = max(self._room, 4 * room)
+            self.launch(inputs, shared, outputs, status)
 
     def _load(self) -> Callable[..., None]:
         host = _host()

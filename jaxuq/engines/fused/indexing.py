@@ -108,6 +108,9 @@ def _scatter(
     updates: Scalars,
 ) -> Scalars:
     layout = eqn.params["dimension_numbers"]
+    unknown = [c for c in range(indices.shape[-1]) if not all_known(indices[..., c])]
+    if len(unknown) == 1:
+        return _scatter_anywhere(combine, eqn, a, indices, updates, *unknown)
     places, moved = _places(a.shape, updates.shape, _as_indices(eqn, indices), layout)
     kept = (~moved | (eqn.params["mode"] == GatherScatterMode.CLIP)).ravel()
     arrivals = [[entry] for entry in a.flat]
@@ -115,6 +118,31 @@ def _scatter(
         arrivals[place].append(update)
     merge = s.total if combine is s.add else functools.partial(functools.reduce, combine)
     return np.array(list(map(merge, arrivals)), object).reshape(a.shape)
+
+
+def _scatter_anywhere(
+    combine: Callable[[Scalar, Scalar], Scalar],
+    eqn: JaxprEqn,
+    a: Scalars,
+    indices: Scalars,
+    updates: Scalars,
+    column: int,
+) -> Scalars:
+    """Try each value of the one `column` of the indices that is not known."""
+    layout, clips = eqn.params["dimension_numbers"], eqn.params["mode"] == GatherScatterMode.CLIP
+    size, result = a.shape[layout.scatter_dims_to_operand_dims[column]], a.flatten()
+    if clips or size * updates.size > MAX_TABLE**2 // 4:
+        raise Unsupported(f"it uses `{eqn.primitive.name}` at indices that are not constant")
+    given, tried = np.expand_dims(indices[..., column], layout.update_window_dims), indices.copy()
+    for number in range(size):
+        tried[..., column] = number
+        places, moved = _places(a.shape, updates.shape, tried.astype(int), layout)
+        hits = np.broadcast_to(
+            apply(functools.partial(s.compare, "eq", number), given), moved.shape
+        )
+        for place, hit, update in zip(places[~moved], hits[~moved], updates[~moved], strict=True):
+            result[place] = s.where(hit, combine(result[place], update), result[place])
+    return result.reshape(a.shape)
 
 
 def _scatter_set(eqn: JaxprEqn, *operands: Scalars) -> Scalars:

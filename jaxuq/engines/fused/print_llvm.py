@@ -218,7 +218,10 @@ class _Printer:
                 f"  {base}.rows = getelementptr {array}, {array}* {base}.all, {rows}, i64 0"
             )
             return kind, self._temporary(f"getelementptr {entry}, {kind} {base}.rows, {index}")
+        if cells.place == "trail":
+            base = self._temporary(f"bitcast i8* {base} to {entry}*")
         place = {
+            "trail": f"{entry}, {entry}* {base}",
             "shared": f"{entry}, {entry}* {base}",
             "local": f"{array}, {array}* {base}, i64 0",
             "table": f"{array}, {array}* @{cells.name}, i64 0",
@@ -241,7 +244,10 @@ class _Printer:
         if cells.place == "row":
             gather = f"llvm.masked.gather.{self.suffix}.v{self.lanes}p0f{8 * self.dtype.itemsize}"
             return self._call(vector, gather, pointer, *self._every_lane(), (vector, "poison"))
-        number = self._temporary(f"load {self.real}, {' '.join(pointer)}")
+        return self._spread(self._temporary(f"load {self.real}, {' '.join(pointer)}"))
+
+    def _spread(self, number: str) -> str:
+        vector = self.types["real"]
         one = self._temporary(f"insertelement {vector} poison, {self.real} {number}, i64 0")
         return f"shufflevector {vector} {one}, {vector} poison, {self._mask([0] * self.lanes)}"
 
@@ -266,6 +272,10 @@ class _Printer:
             return (
                 f"icmp ne i{self.lanes} {self._temporary(f'bitcast {first} to i{self.lanes}')}, 0"
             )
+        if op == "from_index":
+            return self._spread(self._temporary(f"sitofp {first} to {self.real}"))
+        if op == "to_index":
+            return f"fptosi {self.real} {self._temporary(f'extractelement {first}, i64 0')} to i64"
         if op == "single":
             single = f"<{self.lanes} x float>"
             if vector == single:

@@ -102,12 +102,15 @@ class Program:
     The kernel's arguments are `inputs`, `shared`, `outputs`, `status` and the number of rows.
     """
 
-    def __init__(self, inputs: int, most_to_unroll: int = 0) -> None:
+    def __init__(self, inputs: int = 0, most_to_unroll: int = 0) -> None:
         self.most_to_unroll = most_to_unroll
         self.inputs = Cells("inputs", inputs, place="row")
         self.shared = Cells("shared", 0, place="shared")
         self.outputs = Cells("outputs", 0, place="row")
         self.status = Cells("status", 1, place="row")[0]
+        self.trail = Cells("trail", 0, place="trail")
+        # The entries of `inputs` and of `shared` that derivatives are taken by.
+        self.varied: dict[Cells, range] = {}
         self.tables: dict[Cells, list[Any]] = {}
         self.statements: list[Statement] = []
         self._numbers = itertools.count()
@@ -167,16 +170,27 @@ class Program:
         # An index depends on other indices alone, so it can wait for a statement of its own.
         for is_index in (False, True):
             if chosen := [pair for pair in pairs if (pair[0].kind == "index") == is_index]:
-                self.statements.append(Assign(*zip(*chosen, strict=True)))
+                self.statements.append(Assign([a for a, _ in chosen], [b for _, b in chosen]))
+
+    def add(self, targets: Sequence[Node], gains: Sequence[Scalar]) -> None:
+        """Add to each target in turn. No gain may read a target."""
+        if targets:
+            self.statements.append(Assign(targets, gains, "add"))
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[list[Statement]]:
+        """Collect statements in a list of their own."""
+        outer, self.statements = self.statements, []
+        yield self.statements
+        self.statements = outer
 
     @contextlib.contextmanager
     def inside(self, statement: While | For | Solve) -> Iterator[None]:
         """Append a statement, and then to its body."""
-        outer = self.statements
-        outer.append(statement)
-        self.statements = statement.body
-        yield
-        self.statements = outer
+        self.statements.append(statement)
+        with self.apart() as body:
+            yield
+        statement.body.extend(body)
 
     def repeat_while(self, condition: Node) -> contextlib.AbstractContextManager[None]:
         return self.inside(While(condition, []))

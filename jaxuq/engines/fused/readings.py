@@ -22,7 +22,7 @@ _SEVERAL = -1
 Column = tuple[Scalar, ...]
 
 
-class Readings:
+class OutputWriter:
     """`observe` takes the states at every stop, as one flat list, to the outputs."""
 
     def __init__(
@@ -30,14 +30,13 @@ class Readings:
         program: Program,
         shape: tuple[int, int],
         observe: Callable[[list[Node]], Sequence[Scalar]],
-        differentiated: bool,
     ) -> None:
         stops, states = shape
         self.program, self.history = program, [program.cells(stops) for _ in range(states)]
         self.state_of = {cells: state for state, cells in enumerate(self.history)}
         self.outputs = observe([cells[stop] for stop in range(stops) for cells in self.history])
         program.outputs.grow(len(self.outputs))
-        groups = list(filter(self._repays_a_loop, self._groups(differentiated)))
+        groups = list(filter(self._repays_a_loop, self._groups()))
         streamed = {place for group in groups for _, place in group}
         self.late = [place for place in range(len(self.outputs)) if place not in streamed]
         self.remembered, self.passing = self._states_read(self.late), self._states_read(streamed)
@@ -70,8 +69,10 @@ class Readings:
             witness = s.where(s.is_finite(output), witness, output)
         self.program.assign((targets, outputs), (self.witness, witness))
 
-    def _groups(self, differentiated: bool) -> Iterable[list[tuple[int, int]]]:
+    def _groups(self) -> Iterable[list[tuple[int, int]]]:
         """For each form, the stop and the place of its outputs that read just one stop."""
+        varied = self.program.varied
+        differentiated = any(varied.values())
         stop_of: dict[Scalar, int] = {}
         forms: dict[Scalar, int] = {}
         numbers: dict[Any, int] = {}
@@ -79,7 +80,8 @@ class Readings:
             if node.op == "load":
                 cells, index = node.args
                 stops = {index} if cells in self.state_of else set()
-                form = "state" if stops else cells if cells.place == "shared" else (cells, index)
+                place = index in varied[cells] if cells.place == "shared" else index
+                form = "state" if stops else (cells, place)
             else:
                 stops = {stop_of[arg] for arg in node.args if arg in stop_of}
                 form = node.op, *(str(a) if type(a) is bool else forms.get(a) for a in node.args)

@@ -242,6 +242,10 @@ def is_finite(a: Scalar) -> Scalar:
     return abs(a) < math.inf
 
 
+def finite_or_zero(a: Scalar) -> Scalar:
+    return where(is_finite(a), a, 0.0)
+
+
 def larger(a: Scalar, b: Scalar) -> Scalar:
     """The maximum in one instruction: `a` if either is NaN."""
     return where(a < b, b, a)

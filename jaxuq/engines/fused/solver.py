@@ -1,59 +1,85 @@
-"""Find or build a model's kernel, and run it on rows of inputs."""
+"""Find or build a model's kernels, and lay out their arguments and results."""
 
 import functools
 import warnings
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from jaxuq._checks import is_traced
-from jaxuq.engines.batches import Kernel, Results
+from jaxuq.engines.batches import Kernel, nudge
+from jaxuq.engines.fused.adjoint import write_adjoint
 from jaxuq.engines.fused.build import build
 from jaxuq.engines.fused.cpu import CpuKernel
-from jaxuq.engines.fused.cuda import CudaKernel
-from jaxuq.engines.fused.parameters import Signature, shared_values, signature_of
+from jaxuq.engines.fused.cuda import ROWS_TO_CHECK, CudaKernel
+from jaxuq.engines.fused.launch import call_back, launch, launch_on_gpu, with_tolerances
+from jaxuq.engines.fused.linearise import Activity
+from jaxuq.engines.fused.parameters import Signature, signature_of
+from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Unforeseen, Unsupported
+from jaxuq.engines.fused.sensitivities import Sensitivities
 from jaxuq.engines.jaxprs import primitives
-from jaxuq.engines.retry import Attempt, retry_rows
+from jaxuq.engines.retry import Attempt
 from jaxuq.engines.scheme import Scheme
+from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.system import System
 from jaxuq.engines.task import Demand
+from jaxuq.engines.tolerances import rtol_in
 
 _KERNELS = {"cpu": CpuKernel, "cuda": CudaKernel}
 # XLA takes at least this long to compile a solve. A longer wait for the fused kernel is repaid
 # within this many rows, since compiling and solving both grow with the size of the program.
 _SECONDS_FOR_XLA, _ROWS_TO_REPAY = 1.0, 1000
 # Kernels that stay loaded. Dropping one frees its machine code.
-_MOST_KERNELS = 64
+_MOST_KERNELS = 128
+# In the arguments and results of one eager call.
+_MOST_NUMBERS = {"cpu": 2**22, "cuda": 2**28}
 
 
 def kernel(
     system: System, arrays: list[Any], attempt: Attempt, rows: Any, demand: Demand
 ) -> Kernel:
     """The kernel, or an error that says why there can be none."""
-    return _as_kernel(_required(system, arrays, attempt, rows), arrays, attempt, rows)
+    try:
+        return _as_kernel(*_for_rows(system, arrays, attempt, rows, demand), arrays, attempt)
+    except Unsupported as reason:
+        raise refusal(reason) from None
+
+
+def refusal(reason: Unsupported) -> ValueError:
+    return ValueError(f'`backend="fused"` cannot run this model: {reason}.')
 
 
 def kernel_if_better(
-    system: System, arrays: list[Any], attempt: Attempt, rows: Any, demand: Demand
-) -> Kernel | None:
-    """The kernel, if it can run the model and the rows repay compiling it."""
-    # The CUDA kernel has not been checked on a GPU, so it runs only when asked for.
-    if not isinstance(rows, np.ndarray):
-        return None
+    system: System,
+    arrays: list[Any],
+    attempt: Attempt,
+    rows: Any,
+    demand: Demand,
+    other: Callable[[Any], Kernel],
+) -> Kernel:
+    """The kernel, if it can run the model and the rows repay compiling it, or else `other(rows)`.
+
+    On a GPU, it must also agree with that other kernel on some of the rows.
+    """
     try:
-        compiled = find(system, arrays, attempt, rows)
+        signature, compiled = _for_rows(system, arrays, attempt, rows, demand)
     except Unsupported:
-        return None
-    waits = compiled.compile_seconds() > _seconds_for_xla(system, attempt, demand.rows)
-    if waits and demand.rows < _ROWS_TO_REPAY:
-        return None
-    return _as_kernel(compiled, arrays, attempt, rows)
+        return other(rows)
+    allowed = _seconds_for_xla(system, attempt, demand.rows) * (4 if demand.jacobian else 1)
+    if demand.rows < _ROWS_TO_REPAY and compiled.compile_seconds() > allowed:
+        return other(rows)
+    own = _as_kernel(signature, compiled, arrays, attempt)
+    if isinstance(compiled, CpuKernel):
+        return own
+    sample, (device,) = rows[:: -(-len(rows) // ROWS_TO_CHECK)], rows.devices()
+    compiled.check_against_diffrax(
+        device.device_kind, lambda: own.call(sample), lambda: other(sample).call(sample)
+    )
+    return other(rows) if compiled.fault else own
 
 
 def _seconds_for_xla(system: System, attempt: Attempt, rows: int) -> float:
@@ -63,107 +89,136 @@ def _seconds_for_xla(system: System, attempt: Attempt, rows: int) -> float:
     return seconds + is_implicit * rows * 1e-8 * system.states**2 * (system.states + 300)
 
 
+def _for_rows(
+    system: System, arrays: list[Any], attempt: Attempt, rows: Any, demand: Demand
+) -> tuple[Signature, Any]:
+    signature = signature_of(system, arrays, dim := rows.shape[1], rows.dtype)
+    if demand.jacobian:
+        signature = signature.marked(varied=[False] * len(arrays) + [True])._replace(directions=dim)
+    return signature, find(signature, attempt.scheme, _platform(rows))
+
+
+def _as_kernel(signature: Signature, compiled: Any, arrays: list[Any], attempt: Attempt) -> Kernel:
+    shared = with_tolerances(signature.shared(arrays, (), np), attempt)
+    call = functools.partial(_jacobians if signature.varied else launch, compiled, shared)
+    on_cpu, outputs = (
+        isinstance(compiled, CpuKernel),
+        signature.outputs * (signature.directions or 1),
+    )
+    most = _MOST_NUMBERS["cpu" if on_cpu else "cuda"] // (
+        compiled.outputs + signature.directions**2
+    )
+    if not on_cpu:
+        call, most = functools.partial(launch_on_gpu, call, compiled.xp), min(most, 2**20)
+        return Kernel(call, most, most, outputs, "fused")
+    group = 64 if signature.system.states * (1 + signature.directions) < 256 else compiled.lanes
+    return Kernel(call, group, max(min(most, 2**14), group), outputs, "fused")
+
+
+def _jacobians(compiled: Any, shared: Any, x: Any) -> tuple[Any, Any]:
+    """Each row's Jacobian in x, flattened by its rows."""
+    xp, (n, dim) = compiled.xp, x.shape
+    changes = xp.broadcast_to(xp.eye(dim, dtype=x.dtype).ravel(), (n, dim * dim))
+    found, status = launch(compiled, shared, xp.concatenate([x, changes, nudge(x, xp, 1)], 1))
+    slopes = found.reshape(n, 1 + dim, compiled.outputs // (1 + dim))[:, 1:].transpose(0, 2, 1)
+    slopes = xp.ascontiguousarray(slopes).reshape(n, dim * slopes.shape[1])
+    status[(status == 0) & ~xp.isfinite(slopes).all(1)] = SolveStatus.BAD_OUTPUT.value
+    slopes[status != 0] = np.nan
+    return slopes, status
+
+
 def run_traced(
-    system: System, arrays: list[Any], attempts: Sequence[Attempt], x: Float[Array, "n d"]
-) -> Results:
-    """Under `jit` or `vmap` the kernels run in a callback, on every core."""
-    compiled = {attempt: _required(system, arrays, attempt, x) for attempt in attempts}
-    outputs = jax.ShapeDtypeStruct((len(x), system.observe.results.size), x.dtype)
-    shapes = outputs, jax.ShapeDtypeStruct((len(x),), np.int32)
+    signature: Signature, attempts: Sequence[Attempt], platform: str, *operands: Array
+) -> tuple[Array, Array]:
+    """Every attempt on every row, from inside a traced program. A failed row is NaN.
 
-    def on_host(arrays: list[Any], x: Any) -> tuple[np.ndarray, ...]:
-        arrays, x = jax.tree.map(np.asarray, (arrays, x))
+    The model's operands may be followed by one of these, to give more after each row's outputs:
 
-        def run(attempt: Attempt, rows: np.ndarray) -> Any:
-            return _launch(compiled[attempt], shared_values(arrays, attempt.tighter, x.dtype), rows)
+        nothing                      with operands that vary, their Jacobian, by columns
+        changes of those that vary   the outputs' changes along each; the first is the probe's
+        the outputs' weights         with no directions, the gradient of their weighted sum
+    """
+    kernels = {attempt: find(signature, attempt.scheme, platform) for attempt in attempts}
+    count, n = len(signature.operands), len(operands[len(signature.operands) - 1])
+    own, given, varied = operands[:count], operands[count:], signature.varied
+    if not varied:
+        return call_back(kernels, signature.shared(own, (), jnp), signature.rows(own, (), jnp))
 
-        def solve(rows: np.ndarray) -> Any:
-            return retry_rows(attempts, run, rows, *run(attempts[0], rows))
+    def joined(parts: Sequence[Array], lead: tuple[int, ...]) -> Array:
+        flat = [part.reshape(*lead, -1) for part in parts] or [jnp.zeros((*lead, 0))]
+        return jnp.concatenate(flat, -1, dtype=signature.dtype)
 
-        with ThreadPoolExecutor() as pool:
-            parts = list(pool.map(solve, np.array_split(x, 1 + min(len(x) // 512, 255))))
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
-
-    @eqx.filter_custom_jvp
-    def call(arrays: list[Any], x: Array) -> Results:
-        return jax.pure_callback(on_host, shapes, arrays, x, vmap_method="sequential")
-
-    @call.def_jvp
-    def _(primals: Any, tangents: Any) -> Any:
-        raise ValueError('`backend="fused"` has no derivatives. Leave `backend` unset.')
-
-    return call(arrays, x)
-
-
-def _as_kernel(compiled: Any, arrays: list[Any], attempt: Attempt, rows: Any) -> Kernel:
-    shared = shared_values(arrays, attempt.tighter, rows.dtype)
-    if isinstance(compiled, CpuKernel):
-        call, group, most = _launch, 64, 2**14
+    split, directions = len(signature.chosen(per_row=True, varied=True)), signature.directions
+    in_row = joined([nudge(own[i], jnp, 1) for i in varied[:split]], (n,))
+    in_common = joined([nudge(own[i], jnp) for i in varied[split:]], ())
+    if not directions:
+        extras = in_row, jnp.ones((n, 1)), *given
+        shared, rows = signature.shared(own, [in_common], jnp), signature.rows(own, extras, jnp)
+        return call_back(kernels, shared, rows, signature.outputs)
+    if given:
+        others = (
+            joined(given[:split], (n, directions - 1)),
+            joined(given[split:], (directions - 1,)),
+        )
+        weights = jnp.broadcast_to(jnp.arange(directions) == 0, (n, directions))
+        extras, common = [in_row, others[0], weights], [in_common, others[1]]
     else:
-        call, group, most = _launch_on_gpu, 2**20, 2**20
-    return Kernel(functools.partial(call, compiled, shared), group, most, compiled.outputs, "fused")
+        unit, width = np.eye(directions, dtype=signature.dtype), in_row.shape[1]
+        changes = jnp.broadcast_to(unit[:, :width], (n, directions, width))
+        extras = [changes, in_row, jnp.broadcast_to(in_common, (n, len(in_common)))]
+        common = [unit[:, width:]]
+    return call_back(kernels, signature.shared(own, common, jnp), signature.rows(own, extras, jnp))
 
 
-def _launch(compiled: Any, shared: np.ndarray, x: Any) -> tuple[Any, Any]:
-    xp = compiled.xp
-    u, status = xp.empty((len(x), compiled.outputs), x.dtype), xp.empty(len(x), x.dtype)
-    compiled.launch(xp.ascontiguousarray(x), xp.asarray(shared), u, status)
-    u[status != 0] = np.nan
-    return u, status.astype(np.int32)
-
-
-def _launch_on_gpu(compiled: Any, shared: np.ndarray, x: Array) -> tuple[Array, Array]:
-    """DLPack lends each library the other's memory, and orders their streams."""
-    cupy = compiled.xp
-    rows = cupy.from_dlpack(x)
-    with rows.device, jax.enable_x64(x.dtype == np.float64):
-        u, status = _launch(compiled, shared, rows)
-        # The kernel must have read `x` before JAX may reuse its memory.
-        cupy.cuda.get_current_stream().synchronize()
-        return jax.dlpack.from_dlpack(u), jax.dlpack.from_dlpack(status)
-
-
-def _required(system: System, arrays: list[Any], attempt: Attempt, x: Any) -> Any:
-    try:
-        return find(system, arrays, attempt, x)
-    except Unsupported as reason:
-        raise ValueError(f'`backend="fused"` cannot run this model: {reason}.') from None
-
-
-def find(system: System, arrays: list[Any], attempt: Attempt, x: Any) -> Any:
-    """The `CpuKernel` or `CudaKernel` for inputs like `x`. It compiles on its first launch."""
-    signature = signature_of(system, arrays, x.shape[1], x.dtype)
-    found = _kernel_or_reason(signature, attempt.scheme, _platform(x))
+def find(signature: Signature, scheme: Scheme | None, platform: str) -> Any:
+    """The `CpuKernel` or `CudaKernel`. It compiles on its first launch."""
+    found = _kernel_or_reason(signature, scheme, platform)
     if isinstance(found, str):
         raise Unsupported(found)
+    if isinstance(found, CudaKernel) and found.fault:
+        raise Unsupported(found.fault)
     return found
 
 
+def platform_of(device: Any) -> str:
+    return "cuda" if "cuda" in device.client.platform_version.lower() else device.platform
+
+
 def _platform(x: Any) -> str:
+    """The eager driver keeps rows in NumPy arrays on the CPU, and only there."""
     if isinstance(x, np.ndarray):
         return "cpu"
-    device, *others = jax.devices()[:1] if is_traced(x) else x.devices()
-    if device.platform == "cpu":
-        return "cpu"
-    if is_traced(x):
-        raise Unsupported("on a GPU it runs eagerly only")
-    if others or "cuda" not in device.client.platform_version.lower():
-        raise Unsupported("its inputs must lie on the CPU or on one NVIDIA GPU")
-    return "cuda"
+    device, *others = x.devices()
+    return "cuda" if not others and platform_of(device) == "cuda" else "other devices"
+
+
+def write(signature: Signature, scheme: Scheme, most_to_unroll: int) -> Program:
+    """The solve, with the derivatives that the signature asks for."""
+    program = build(signature, scheme, most_to_unroll)
+    if signature.directions:
+        forward = Sensitivities(Activity(program), signature.directions, reported=True)
+        program.statements = forward.of(program.statements)
+    elif signature.varied:
+        write_adjoint(Activity(program))
+    return program
 
 
 @functools.lru_cache(maxsize=_MOST_KERNELS)
 def _kernel_or_reason(signature: Signature, scheme: Scheme, platform: str) -> Any:
     """A refusal is remembered too, since finding it may take a second of tracing."""
-    kind = _KERNELS[platform]
+    if (kind := _KERNELS.get(platform)) is None:
+        return f"its inputs must lie on the CPU or on one NVIDIA GPU, not on {platform}"
     try:
         kind.require_compiler()
-        return kind(build(signature, scheme, kind.most_to_unroll), signature.dtype)
+        program = write(signature, scheme, kind.most_to_unroll)
+        if kind is CpuKernel:
+            return CpuKernel(program, signature.dtype)
+        return CudaKernel(program, signature.dtype, 100 * rtol_in(signature.dtype, scheme.rtol))
     except Unforeseen as failure:
         _warn_once(str(failure))
         return str(failure)
-    except Unsupported as refusal:
-        return str(refusal)
+    except Unsupported as reason:
+        return str(reason)
 
 
 @functools.cache

@@ -113,14 +113,14 @@ def rosenbrock_step(
     scale = h * tableau.gamma
     # A field such as √y has no derivative at zero. Error control covers the omission.
     entries = {(i, j): e for i, row in enumerate(formulas.jacobian) for j, e in row.items()}
-    usable = _unchanged if s.is_polynomial(entries.values()) else _finite_or_zero
+    usable = _unchanged if s.is_polynomial(entries.values()) else s.finite_or_zero
     matrix = {place: -(scale * usable(entry)) for place, entry in entries.items()}
     matrix |= {(i, i): 1.0 + matrix.get((i, i), 0.0) for i in range(size)}
     rate = None
     if with_rate:
         rates = [abs(usable(entries.get((i, i), 0.0))) for i in range(size)]
         (rate,) = program.keep([functools.reduce(s.larger, rates)])
-    drift = program.keep([h * _finite_or_zero(g) for g in formulas.drift])
+    drift = program.keep([h * s.finite_or_zero(g) for g in formulas.drift])
     system = sparse.factorise(program, matrix, size)
 
     a, c, d, nodes = map(
@@ -139,7 +139,3 @@ def rosenbrock_step(
 
 def _unchanged(derivative: Scalar) -> Scalar:
     return derivative
-
-
-def _finite_or_zero(derivative: Scalar) -> Scalar:
-    return s.where(s.is_finite(derivative), derivative, 0.0)

@@ -1,6 +1,5 @@
 """Trace a JAX function and evaluate its jaxpr on scalars."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,14 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import eval_jaxpr
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxuq._checks import is_traced
-from jaxuq.engines.fused import arrays, dense, elementwise, indexing
+from jaxuq.engines.fused import arrays, custom, dense, elementwise, indexing
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.arrays import Scalars, all_known, apply, from_values
-from jaxuq.engines.fused.calculus import Link, linear_links
 from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Node, Unforeseen, Unsupported
 
@@ -27,8 +24,6 @@ EQUATION_WORK = 20
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call")
 _CHECKPOINTS = ("checkpoint", "remat", "remat2")
 _IDENTITIES = ("copy", "name", "optimization_barrier", "device_put", "real")
-# Their derivatives are not those of the operations that they run.
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call", "custom_linear_solve", "call_hi_primitive")
 _SUMS = ("reduce_sum", "cumsum", "dot_general", "scatter_add", "scatter_sub")
 _PRODUCTS = ("mul", "dot_general", "square", "integer_pow", "reduce_prod", "cumprod", "scatter_mul")
 _LARGEST_FACTOR = 4096
@@ -98,8 +93,9 @@ class _Evaluator:
                 # The parameters of primitives change from one version of JAX to the next.
                 raise Unforeseen(f"tracing `{eqn.primitive.name}` raised {error!r}") from error
             results = results if eqn.primitive.multiple_results else [results]
-            if eqn.primitive.name in _CUSTOM and not all_known(*operands):
-                results = _with_custom_rule(eqn, operands, results, self.in_float64)
+            if eqn.primitive.name in custom.PRIMITIVES and not all_known(*operands):
+                run = _Evaluator(False, self.in_float64).run
+                results = custom.with_custom_rule(eqn, operands, results, run)
             for variable, result in zip(eqn.outvars, results, strict=True):
                 values[variable] = np.asarray(result, object)
         return [read(variable) for variable in jaxpr.outvars]
@@ -240,61 +236,10 @@ class _Evaluator:
             ]
 
 
-def _with_custom_rule(
-    eqn: JaxprEqn, operands: Sequence[Scalars], results: Sequence[Scalars], in_float64: bool
-) -> list[Scalars]:
-    """The results as aliases, whose derivatives are traced from JAX's rule if they are needed."""
-    nodes = {a for operand in operands for a in operand.flat if not s.is_known(a)}
-    # Values that the function closes over come first, and its rule takes them to be constant.
-    first, given, made = eqn.params.get("num_consts", 0), _like(eqn.invars), _like(eqn.outvars)
-    varied = [i for i in range(first, len(given)) if _is_real(given[i])]
-    varied = [i for i in varied if not all_known(operands[i])]
-    changes: dict[Node, Node] = {}
-
-    def change_of(a: s.Scalar) -> s.Scalar:
-        if s.is_known(a):
-            return 0.0
-        changes[change := Node("change", "real")] = a
-        return change
-
-    def derivative(values: list[Any], directions: list[Any]) -> Any:
-        shell = jax.make_jaxpr(lambda *a: a)(*given).jaxpr
-        alone = shell.replace(eqns=[eqn.replace(invars=shell.invars)], outvars=eqn.outvars)
-
-        def call(*moved: Any) -> list[Any]:
-            arguments = dict(enumerate(values)) | dict(zip(varied, moved, strict=True))
-            return eval_jaxpr(alone, [], *arguments.values())
-
-        return jax.jvp(call, [values[i] for i in varied], directions)[1]
-
-    @functools.cache
-    def formulas() -> list[Scalars]:
-        try:
-            jaxpr = jax.make_jaxpr(derivative)(given, [given[i] for i in varied])
-        except Exception as error:
-            raise Unsupported(f"a custom derivative in it raised {error!r}") from error
-        directions = [apply(change_of, operands[i]) for i in varied]
-        with np.errstate(all="ignore"):
-            return _Evaluator(False, in_float64).run(jaxpr, *operands, *directions)
-
-    def links(number: int, place: tuple[int, ...]) -> list[Link]:
-        return linear_links(formulas()[number][place], changes, nodes)
-
-    steady, aliases = all(node.steady for node in nodes), [np.array(a, object) for a in results]
-    for number, result in enumerate(aliases):
-        for place in np.ndindex(result.shape) if _is_real(made[number]) else ():
-            result[place] = s.alias(result[place], partial(links, number, place), steady=steady)
-    return aliases
-
-
-def _is_real(like: Any) -> bool:
-    return jnp.issubdtype(like.dtype, np.floating)
-
-
 def _kept(program: Program, values: dict[Any, Scalars]) -> dict[Any, Scalars]:
     """Store formulas, which the statements after a branch would otherwise each compute again."""
     entries = [a for array in values.values() for a in array.flat]
-    formulas = [a for a in entries if not (s.is_known(a) or s.bare(a).op == "load")]
+    formulas = [a for a in entries if not (s.is_known(a) or s.is_result_of("load", s.bare(a)))]
     cells = dict(zip(formulas, program.keep(formulas), strict=True))
     return {variable: apply(lambda a: cells.get(a, a), array) for variable, array in values.items()}
 
