@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from jaxuq.data.read import read_measurements
 from jaxuq.data.summary import Summary
 from jaxuq.design import Selection, jacobians, scaling, select_qois, skewness
+from jaxuq.emulator.model import Emulator, emulate
 from jaxuq.engines.rodas5p import Rodas5P
 from jaxuq.engines.status import SolveStatus
 from jaxuq.ensemble import Ensemble, cubature, push_forward
@@ -97,6 +98,7 @@ __all__ = [
     "DensityRatio",
     "Distribution",
     "DualVariables",
+    "Emulator",
     "Ensemble",
     "Estimate",
     "EvaluationPoints",
@@ -147,6 +149,7 @@ __all__ = [
     "density_ratio",
     "discrepancy",
     "double_until_stable",
+    "emulate",
     "evaluation_points",
     "expectation_range",
     "fit_moments",

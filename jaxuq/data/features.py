@@ -36,6 +36,16 @@ def features(summary: Any, u: Float[Array, "n q"]) -> Float[Array, "n m"]:
     return jnp.hstack(blocks).astype(u.dtype)
 
 
+@jit
+def total_sigma(summary: Any) -> Float[Array, " m"]:
+    """An error e moves a mean by up to e, a variance by about SD × e, and a share by e / 2 SD."""
+    group = np.array([column.group for column in summary.columns])
+    kinds = np.array([column.kind for column in summary.columns])
+    error, sd = summary.model_error[group], summary.sd[group]
+    others = jnp.where(kinds == "variance", error * (sd + error), divide(error, 2 * sd))
+    return jnp.hypot(summary.sigma, jnp.where(kinds == "mean", error, others))
+
+
 def _groups_with(summary: Any, kind: Kind) -> np.ndarray | slice:
     group = select(summary.columns, kind)[1]
     return slice(None) if len(group) == len(summary.mean) else group
@@ -43,7 +53,7 @@ def _groups_with(summary: Any, kind: Kind) -> np.ndarray | slice:
 
 @jit
 def resampled(summary: Any, key: PRNGKeyArray) -> Any:
-    target, sigma, influence = summary.target, summary.sigma, summary.influence
+    target, sigma, influence = summary.target, summary.total_sigma, summary.influence
     column_key, subject_key = jax.random.split(key)
     z = jax.random.normal(column_key, target.shape, target.dtype)
     if influence is not None:

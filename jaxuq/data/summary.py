@@ -25,7 +25,7 @@ from jaxuq.data.columns import (
     share_error,
     targets_and_errors,
 )
-from jaxuq.data.features import features, resampled
+from jaxuq.data.features import features, resampled, total_sigma
 from jaxuq.data.matching import Row, match
 from jaxuq.data.printing import as_text
 from jaxuq.models.base import as_model
@@ -98,6 +98,8 @@ class Summary(eqx.Module):
     sigma: Float[Array, " m"]
     least_sigma: Float[Array, " m"] | None
     """The part of `sigma` that more readings would not shrink: a floor, or replicates' scatter."""
+    model_error: Float[Array, " r"] | None
+    """The error in each readout of the emulator that the summary is fitted with."""
     threshold: Float[Array, " m"]
     position: Int[Array, " r"] | None
     influence: Influence | None
@@ -206,6 +208,7 @@ class Summary(eqx.Module):
         )
         self.rows, self.notes = details.rows, details.notes
         self.position, self.influence, self.readings, self.linked = None, None, None, False
+        self.model_error = None
         self.outputs = size if self.rows is None else None
 
     @property
@@ -282,6 +285,14 @@ class Summary(eqx.Module):
     def with_noise(self, noise: Any, relative_noise: Any) -> "Summary":
         """This summary with another noise for each readout, and its error bars as they are."""
         return self._replace(assay=self.assay.with_noise(noise, relative_noise))
+
+    def with_model_error(self, errors: Any) -> "Summary":
+        return self._replace(model_error=errors)
+
+    @property
+    def total_sigma(self) -> Float[Array, " m"]:
+        """`sigma` with any `model_error`."""
+        return self.sigma if self.model_error is None else total_sigma(self)
 
     def with_fractions(self, readouts: np.ndarray, thresholds: np.ndarray) -> "Summary":
         """Also fit the fraction of each of these readouts' readings above its threshold."""

@@ -105,16 +105,17 @@ def solve_nodes(
 ) -> Ensemble:
     """`push_forward` for checked arguments, and only for a model that JAX can trace."""
     runs, model = run(model, x, progress, backend, mesh)
-    _raise_if_many_failed(runs.status, max_dropped)
+    _raise_if_many_failed(runs.status, max_dropped, model)
     return Ensemble(
         x, runs.u, prior=prior, model=model, max_dropped=max_dropped, backend=runs.backend
     )
 
 
-def _raise_if_many_failed(status: Array, max_dropped: float) -> None:
+def _raise_if_many_failed(status: Array, max_dropped: float, model: ModelLike) -> None:
     if is_traced(status):
         return
     succeeded, *failed = counts = tally(status).tolist()
     share = sum(failed) / len(status)
     if share > max_dropped or not succeeded:
-        raise ValueError(too_many_dropped(share, max_dropped, explain(counts)))
+        why = f"{explain(counts)} {as_model(model).limits}".strip()
+        raise ValueError(too_many_dropped(share, max_dropped, why))

@@ -3,7 +3,7 @@
 import queue
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
 from contextlib import closing
 from functools import partial
@@ -29,7 +29,7 @@ class Simulator(NamedTuple):
     """One arm's function, and what names its outputs."""
 
     arm: str
-    function: Callable[[np.ndarray], Any]
+    function: Callable[[Any], Any]
     labels: Labelled | None
     code: str
 
@@ -43,7 +43,7 @@ class Simulator(NamedTuple):
         if hasattr(value, "columns") and set(self.labels.observables or [None]) <= set(value):
             value = {name: np.asarray(value[name]) for name in value}
         if np.ma.isMaskedArray(value):
-            value = value.astype(float).filled(np.nan)
+            value = np.ma.filled(value.astype(float), np.nan)
         times = 1 if self.labels.ts is None else len(self.labels.ts)
         with jax.enable_x64(True):
             table = as_table(value, times, self.labels.observables, "`function`")
@@ -215,7 +215,7 @@ def _agrees(outcome: Outcome, u: list[float]) -> bool:
 
 def _finished(
     jobs: list[Job], executor: Executor | None, record: Callable[[Run], None]
-) -> Iterator[tuple[Job, Outcome]]:
+) -> Generator[tuple[Job, Outcome]]:
     """Each job with its outcome, as they finish. Closing this cancels the jobs that still wait."""
 
     def outcome_of(job: Job, result: Callable[[], Any]) -> Outcome:

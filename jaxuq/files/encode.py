@@ -26,7 +26,7 @@ class _HoldsCode(TypeError):
 
 
 def encode(result: Any) -> tuple[Any, Arrays]:
-    encoder = _Encoder(getattr(result, "ensemble", result).model)
+    encoder = _Encoder(getattr(getattr(result, "ensemble", result), "model", None))
     description = encoder.describe(result, (), None)
     return description, {name: np.asarray(array) for name, array in encoder.arrays.values()}
 

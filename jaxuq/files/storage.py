@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxuq._checks import require_eager
+from jaxuq.emulator.model import Emulator
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.files import archive
@@ -28,16 +29,17 @@ _PROBES = 8
 _SKIP = "If that is meant, pass `check=False`."
 
 
-def save(path: str | PathLike[str], result: Ensemble | Distribution) -> None:
-    """Write an ensemble, a fit or an inversion to one .npz file, atomically. Eager only.
+def save(path: str | PathLike[str], result: Ensemble | Distribution | Emulator) -> None:
+    """Write an ensemble, a result or an emulator to one .npz file, atomically. Eager only.
 
     Every array is stored exactly, with the built-in priors, losses and constraints. Code is not:
     the model, and any part that holds a function or is of your own class. Give those to `load`.
     """
     path = archive.as_path(path)
-    if not isinstance(result, Ensemble | Distribution):
+    if not isinstance(result, Ensemble | Distribution | Emulator):
         raise TypeError(
-            f"`result` must be an Ensemble, a fit or an inversion, not a {type(result).__name__}."
+            "`result` must be an Ensemble, a fit or an inversion, or an Emulator, not a "
+            f"{type(result).__name__}."
         )
     require_eager("save", result)
     archive.write(path, *encode(result))
@@ -71,6 +73,10 @@ def load(
         raise TypeError(f"`model` must be a function of x, but is {model!r}.")
     model = unwrapped(model)  # The file says which of its outputs were selected.
     result = _open(path, NOT_GIVEN if model is None else model)
+    if isinstance(result, Emulator):
+        if any(part is not None for part in (model, prior, observed, loss, constraint)):
+            raise ValueError(f"{path} holds an Emulator, which is whole: pass only `path`.")
+        return result
     within = () if isinstance(result, Ensemble) else ("ensemble",)
     for place, kind, part in (
         ((*within, "prior"), Prior, prior),
@@ -101,7 +107,7 @@ def _open(path: Path, model: ModelLike) -> Any:
         if version == 1:
             description, arrays = from_version_1(description, arrays)
         result = decode(description, arrays, model)
-        if not isinstance(getattr(result, "ensemble", result), Ensemble):
+        if not isinstance(getattr(result, "ensemble", result), Ensemble | Emulator):
             raise ValueError("it holds no ensemble")
     except OverflowError as error:
         raise ValueError(

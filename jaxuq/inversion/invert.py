@@ -9,18 +9,30 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxuq._checks import as_count, as_key, as_points, as_scalar, is_traced, require, require_fits
+from jaxuq._checks import (
+    as_count,
+    as_key,
+    as_points,
+    as_scalar,
+    is_traced,
+    require,
+    require_eager,
+    require_fits,
+)
 from jaxuq._compiled import filter_jit, jit
 from jaxuq._jax import divide
+from jaxuq.data.columns import per_group
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.inversion.bins import on_grid, on_voronoi
 from jaxuq.inversion.cells import OnCells
 from jaxuq.inversion.matching import MAX_LOST, Match, doubts_about, match, require_enough_nodes
+from jaxuq.inversion.noisy import denoise
 from jaxuq.inversion.observed import Observed, as_observed, is_box
 from jaxuq.inversion.volumes import with_volumes
 from jaxuq.priors.base import Prior, Rows
 
 MAX_BINS = 10**8
+_NOTABLE_MISFIT = 0.15
 
 
 class Inversion(OnCells):
@@ -29,6 +41,9 @@ class Inversion(OnCells):
     `lost_mass` is the observed probability that no output reached. The weights are scaled to sum
     to 1 without it. `ensemble.weights` holds the cells' volumes. If samples were matched to the
     nearest outputs, `gap` is their median distance, in observed standard deviations.
+
+    After inverting with `noise`, `ensemble` also has emulated nodes, and `noise_ratio` is the size
+    of the specimens' residuals over the stated noise, if there are enough readings to tell.
     """
 
     ensemble: Ensemble
@@ -36,6 +51,7 @@ class Inversion(OnCells):
     lost_mass: Float[Array, ""]
     exact_volumes: bool = eqx.field(static=True)
     gap: Float[Array, ""] | None = None
+    noise_ratio: Float[Array, ""] | None = None
 
     @property
     def _exact_volumes(self) -> bool:
@@ -43,7 +59,13 @@ class Inversion(OnCells):
 
     @property
     def doubts(self) -> tuple[str, ...]:
-        return (*doubts_about(self.lost_mass, self.gap), *super().doubts)
+        found = doubts_about(self.lost_mass, self.gap)
+        if self.noise_ratio is not None and abs(np.log(self.noise_ratio)) > _NOTABLE_MISFIT:
+            found.append(
+                f"The specimens' residuals are {float(self.noise_ratio):.2f} times the stated "
+                "noise. Too little noise widens the spreads, and too much narrows them."
+            )
+        return (*found, *super().doubts)
 
     def _headline(self) -> str:
         return f"Set-based inversion, {float(self.lost_mass):.1%} of the observed mass lost"
@@ -53,6 +75,8 @@ def invert(
     ensemble: Ensemble,
     observed: Any,
     *,
+    noise: Any = None,
+    relative_noise: Any = None,
     bins: Any = None,
     centres: Any = None,
     volumes: Any = "weights",
@@ -67,6 +91,10 @@ def invert(
     Args:
         ensemble: The nodes and their outputs.
         observed: A Box or any other prior on the outputs, or an array of observed outputs.
+        noise: The SD of the normal noise on observed outputs: one number, or one for each output.
+            The answer is then the distribution of the inputs without it. There may be many more
+            outputs than inputs, and NaN is a missing reading. Eager only.
+        relative_noise: The same, as a share of the true value. The two add in quadrature.
         bins: Bins a side of a regular grid over the observed box: one number, or one for each
             output. By default each observation's probability goes to the nodes nearest to it.
         centres: Voronoi bins instead: rows of outputs, or how many to draw from `observed`.
@@ -76,6 +104,15 @@ def invert(
             `bins` or `centres` anything short of a total loss.
         key: Scrambles the Sobol points that measure bins and volumes. The default is fixed.
     """
+    if noise is not None or relative_noise is not None:
+        if (
+            bins is not None
+            or centres is not None
+            or not isinstance(volumes, str)
+            or volumes != "weights"
+        ):
+            raise ValueError("`bins`, `centres` and `volumes` do not go with noise.")
+        return _with_noise(ensemble, observed, noise, relative_noise, max_lost, key)
     observed = as_observed(ensemble, observed)
     if bins is not None and centres is not None:
         raise ValueError("Give `bins` for a regular grid or `centres` for Voronoi bins, not both.")
@@ -100,6 +137,28 @@ def invert(
     exact = exact and bool(np.asarray(ensemble.ok).all())
     gap = None if found is None or isinstance(observed, Prior) else found.gap
     return Inversion(ensemble, weights, lost, exact, gap)  # pyright: ignore[reportArgumentType]
+
+
+def _with_noise(
+    ensemble: Ensemble, observed: Any, noise: Any, relative_noise: Any, max_lost: Any, key: Any
+) -> Inversion:
+    require_eager("invert(..., noise=)", ensemble, observed, noise, relative_noise)
+    if isinstance(observed, Prior):
+        raise TypeError("With noise, `observed` must be an array with a row for each specimen.")
+    y = np.asarray(as_observed(ensemble, observed, gaps=True), float)
+    y = y[~np.isnan(y).all(1)]
+    if np.isinf(y).any() or len(y) < 2:
+        raise ValueError("`observed` needs readings of two or more specimens, and none infinite.")
+    noises = []
+    for name, value in (("noise", noise), ("relative_noise", relative_noise)):
+        sd = np.asarray(per_group(0.0 if value is None else value, name, y.shape[1]), float)
+        noises.append(require(sd >= 0, f"`{name}` must not be negative.", sd))
+    max_lost = MAX_LOST if max_lost is None else float(as_scalar(max_lost, "max_lost"))
+    nodes, *numbers = denoise(ensemble, y, noises, max_lost, _key(key, 3))
+    weights, lost, ratio = jax.tree.map(
+        lambda a: jax.device_put(np.asarray(a, nodes.u.dtype)), numbers
+    )
+    return Inversion(nodes, weights, lost, False, None, ratio)  # pyright: ignore[reportArgumentType]
 
 
 def _key(key: Any, use: int) -> PRNGKeyArray:
@@ -172,8 +231,8 @@ def _checked(weights: Array, lost: Array, found: Match | None, max_lost: Any) ->
             loss <= max_lost,
             f"The model cannot explain the data: {share} of `observed` lies where no output falls. "
             "Widen the prior, or check the model and the units. With more outputs than inputs, "
-            "noise alone does this: use fewer outputs. To invert just the part that is reached, "
-            "raise `max_lost`.",
+            "noise alone does this: give its SD as `noise`. To invert just the part that is "
+            "reached, raise `max_lost`.",
             weights,
         )
     return require(

@@ -10,14 +10,15 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxuq._checks import as_rows, require
 from jaxuq._compiled import jit
+from jaxuq.emulator.accuracy import is_emulated, within_spread
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.priors.base import Prior, Rows
 from jaxuq.priors.box import Box, LogBox
 from jaxuq.priors.product import Product
 
 
-def as_observed(ensemble: Any, observed: Any) -> Prior | Rows:
-    """Check that `observed` describes the outputs of `ensemble`."""
+def as_observed(ensemble: Any, observed: Any, gaps: bool = False) -> Prior | Rows:
+    """Check that `observed` describes the outputs of `ensemble`. With `gaps`, NaN is allowed."""
     if not isinstance(ensemble, Ensemble):
         raise TypeError(f"`ensemble` must be an Ensemble, but is a {type(ensemble).__name__}.")
     outputs = ensemble.u.shape[1]
@@ -26,19 +27,23 @@ def as_observed(ensemble: Any, observed: Any) -> Prior | Rows:
             raise ValueError(
                 f"`observed` has {observed.dim} dimensions, but the model has {outputs} outputs."
             )
+        if is_emulated(ensemble) and observed.drawable:
+            return within_spread(ensemble, observed.nodes(jax.random.key(0), 256), observed)
         return observed
-    samples = as_rows(observed, "observed")
+    samples = as_rows(observed, "observed", finite=not gaps)
     if samples.shape[1] != outputs:
         raise ValueError(
             f"`observed` must have one row for each sample and {outputs} columns, one for each "
             f"output, but has shape {np.shape(observed)}."
         )
-    return require(
+    samples = require(
         _varies(samples),
         "`observed` needs at least two different samples. Describe one measurement by a Box or a "
         "Normal around it.",
         samples.astype(ensemble.u.dtype),
     )
+    checks = is_emulated(ensemble) and not gaps
+    return within_spread(ensemble, samples, samples) if checks else samples
 
 
 @jit

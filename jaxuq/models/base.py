@@ -61,6 +61,20 @@ class Model(eqx.Module):
         """False for the bare labels of an outside simulator's outputs."""
         return all(part.runnable for part in self._parts())
 
+    @property
+    def approximate(self) -> bool:
+        """Whether it is or holds an emulator, whose error a fit must count."""
+        return any(part.approximate for part in self._parts())
+
+    def error_near(self, x: jax.ShapeDtypeStruct, u: Float[Array, " q"]) -> Float[Array, " q"]:
+        """An emulator's error in each output, where the outputs are near `u`. NaN is any value."""
+        return self._parts()[0].error_near(x, u) if self.approximate else jnp.zeros_like(u)
+
+    @property
+    def limits(self) -> str:
+        """A sentence on where it has no outputs by design, for the message about failed runs."""
+        return next(filter(None, (part.limits for part in self._parts())), "")
+
     def _parts(self) -> list["Model"]:
         """The models that this one holds."""
         leaves = jax.tree.leaves(vars(self), is_leaf=lambda leaf: isinstance(leaf, Model))

@@ -130,6 +130,12 @@ class Arms(Model):
         tables = {arm: as_model(model).readouts(x) for arm, model in self.arms.items()}
         return Readouts.joined({arm: t or Readouts.grid(None, None) for arm, t in tables.items()})
 
+    def error_near(self, x: jax.ShapeDtypeStruct, u: Float[Array, " q"]) -> Float[Array, " q"]:
+        models = list(map(as_model, self.models))
+        ends = np.cumsum([_outputs(model, x) for model in models[:-1]], dtype=int)
+        pairs = zip(models, jnp.split(u, ends), strict=True)
+        return jnp.concatenate([model.error_near(x, part) for model, part in pairs])
+
 
 class Selected(Model):
     """Some of another model's outputs, with their labels. `among` counts all of them, if known."""
@@ -155,6 +161,15 @@ class Selected(Model):
             return None
         arms, names = (tuple(part[i] for i in self.columns) for part in (table.arms, table.names))
         return Readouts(arms, table.times[np.array(self.columns)], names)
+
+    def error_near(self, x: jax.ShapeDtypeStruct, u: Float[Array, " q"]) -> Float[Array, " q"]:
+        columns = np.array(self.columns)
+        near = jnp.full(self.among or _outputs(self.model, x), jnp.nan, u.dtype).at[columns].set(u)
+        return self.model.error_near(x, near)[columns]
+
+
+def _outputs(model: Model, x: jax.ShapeDtypeStruct) -> int:
+    return jax.eval_shape(lambda x: model(x), x).size
 
 
 @jit

@@ -13,6 +13,7 @@ from jaxuq._checks import as_floats, as_vector, require
 from jaxuq._jax import matmul
 from jaxuq.data.columns import select
 from jaxuq.data.summary import Summary
+from jaxuq.emulator.accuracy import counted, errors_of_means, is_emulated, within_error_bars
 from jaxuq.ensemble.ensemble import Ensemble
 
 MAX_COLUMNS = 2_000
@@ -128,8 +129,8 @@ def as_target(ensemble: Ensemble, y: Any, sigma: Any, A: Any) -> Target:
             raise ValueError(
                 "`sigma` cannot be given with a Summary, which has its own error bars."
             )
-        statistics = y.aligned(ensemble.model if A is None else None, size)
-        y, sigma = statistics.target, statistics.sigma
+        statistics = counted(y.aligned(ensemble.model if A is None else None, size), ensemble, A)
+        y, sigma = statistics.target, statistics.total_sigma
     else:
         if isinstance(y, Covariance):
             statistics, given, y = y, y.mean.size, y.target
@@ -139,9 +140,23 @@ def as_target(ensemble: Ensemble, y: Any, sigma: Any, A: Any) -> Target:
         if given != size:
             raise ValueError(f"`y` has {given} values, but {source}.")
         sigma = None if sigma is None else _as_sigma(sigma, y.size)
+        if sigma is not None and is_emulated(ensemble) and not of_inputs:
+            sigma = _with_emulators_error(ensemble, Target(y, sigma, A, statistics))
     if y.size > MAX_COLUMNS:
         raise ValueError(f"`y` has {y.size:,} averages to fit. The limit is {MAX_COLUMNS:,}.")
     return Target(y, sigma, A, statistics)
+
+
+def _with_emulators_error(ensemble: Ensemble, target: Target) -> Float[Array, "..."]:
+    moments, own = target.statistics, target.standard_errors
+    errors = errors_of_means(ensemble, target.y if moments is None else moments.mean, target.A)
+    if isinstance(moments, Covariance):
+        sd, (a, b) = jnp.sqrt(jnp.diag(moments.cov)), np.triu_indices(len(errors))
+        errors = jnp.concatenate([errors, (sd[a] * errors[b] + sd[b] * errors[a]) / 2])
+    errors = within_error_bars(errors.astype(own.dtype), own)
+    if target.sigma is not None and target.sigma.ndim == 2:
+        return target.sigma + jnp.diag(errors**2)
+    return jnp.hypot(own, errors)
 
 
 def _as_sigma(sigma: Any, m: int) -> Float[Array, "..."]:

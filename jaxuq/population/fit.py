@@ -10,6 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxuq._checks import as_count, as_key, as_strings, require_eager
 from jaxuq.data.summary import Summary
+from jaxuq.emulator.accuracy import counted
 from jaxuq.ensemble.push_forward import solve_nodes
 from jaxuq.models.base import ModelLike, as_model
 from jaxuq.moments.fit import FitError, InfeasibleError
@@ -89,7 +90,7 @@ def _prepare(
     pilot = solve_nodes(model, prior.nodes(pilot_key, _PILOT_NODES), prior, 1, progress=False)
     x = np.asarray(pilot.x, float)
     assert pilot.model is not None
-    data = jax.tree.map(_in_numpy, data.aligned(model, pilot.u.shape[1]))
+    data = jax.tree.map(_in_numpy, counted(data.aligned(model, pilot.u.shape[1]), pilot))
     table = as_model(model).readouts(jax.ShapeDtypeStruct(x.shape[1:], pilot.x.dtype))
     arms, observables, names = groupings(data, table)
     if not data.noise_stated:

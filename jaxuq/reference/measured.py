@@ -106,6 +106,14 @@ def statistics_of(
         xp.where(spread[edge_of], 0.5 / summary.n[edge_of], 1e6),
     ]
     guard = xp.concatenate(guard).astype(dtype)
+    if summary.model_error is not None:
+        # As in `Summary.total_sigma`, on the statistics' scales.
+        factors = [
+            scale / summary.assay.if_log(1, xp.hypot(scale, summary.mean)),
+            xp.ones(varied.size),
+        ]
+        factors = xp.concatenate([*factors, xp.full(len(first) - size - varied.size, 0.5)])
+        guard = xp.hypot(guard, factors * (summary.model_error / scale)[first]).astype(dtype)
     # Fisher's z has about this error, and a share at most half of it.
     of_extras = xp.where(xp.arange(len(count)) >= size + varied.size, count**-0.5, 0)
     observed = [

@@ -4,12 +4,12 @@ Every string in this package belongs to the format, and every keyword to the cla
 field changes a keyword here, and no file. See "Changing the format" in docs/files.md.
 """
 
-from jaxuq.files.schema import data, ensemble, inversion, moments, population, priors
+from jaxuq.files.schema import data, emulator, ensemble, inversion, moments, population, priors
 from jaxuq.files.schema.fields import Fields
 
 FORMAT_VERSION = 2
 
 KINDS: dict[str, Fields] = (
     priors.KINDS | ensemble.KINDS | data.KINDS | moments.KINDS | inversion.KINDS | population.KINDS
-)
+) | emulator.KINDS
 KIND_OF_CLASS = {fields.cls: kind for kind, fields in KINDS.items()}

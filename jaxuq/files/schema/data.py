@@ -33,6 +33,7 @@ KINDS = {
         position="position",
         outputs="outputs",
         least_sigma=Entry("least_sigma", default=None),
+        model_error=Entry("model_error", default=None),
         readings=Entry("readings", default=None),
         same_subjects=Entry("same_subjects", default=None),
         linked=Entry("linked", default=False),

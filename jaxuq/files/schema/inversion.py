@@ -14,6 +14,7 @@ KINDS = {
         lost_mass="lost_mass",
         exact_volumes="exact_volumes",
         gap=Entry("gap", default=None),
+        noise_ratio=Entry("noise_ratio", default=None),
     ),
     "DensityRatio": Fields(
         DensityRatio,
