@@ -17,6 +17,7 @@ nav:
   - Which method to use: index.md
   - Models: models.md
   - Reaction networks: reactions.md
+  - Simulators that are not JAX: simulators.md
   - Priors: priors.md
   - Measurements: data.md
   - Populations: populations.md
@@ -35,6 +36,6 @@ nav:
   - Villalón et al., reproduced: reproduced-villalon.md
   - Pilosov, reproduced: reproduced-pilosov.md
   - A real data set: internalisation.md
-  - Coming from BET or mud: from-bet.md
+  - Coming from BET, LUQ or mud: from-bet.md
   - API: api.md
   - Architecture: architecture.md

@@ -24,6 +24,7 @@ def assert_recovers(result, x, tolerance=0.15):
     assert np.all(abs(result.mean() - x.mean(0)) <= tolerance * x.std(0) + 1e-6)
 
 
+@slow
 def test_noisy_time_series_give_the_specimens_spreads(float32, tmp_path):
     x, ensemble = (
         specimens(np.random.default_rng(0), 200),

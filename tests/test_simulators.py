@@ -207,6 +207,7 @@ def test_a_numpy_model_runs_without_an_executor(model, square, key):
         uq.fit_population(model, square, uq.Summary([1, 0.2], [0.1, 0.1], 20), key=key)
 
 
+@pytest.mark.slow
 def test_labels_and_arms_give_what_they_give_in_jax(float32, square, key, threads, tmp_path):
     ts = np.array([1.0, 2.0, 4.0])
 
@@ -245,7 +246,9 @@ def test_bad_input(model, options, message, square, key, tmp_path, monkeypatch):
         uq.push_forward(model, square, 8, key=key, **options)
 
 
-@pytest.mark.parametrize("method", ["sequential", "expand_dims"])
+@pytest.mark.parametrize(
+    "method", ["sequential", pytest.param("expand_dims", marks=pytest.mark.slow)]
+)
 def test_code_behind_a_callback_runs_once_a_node(method, square, key):
     rows = []
 

@@ -60,7 +60,8 @@ def require_enough_nodes(weights: Array, found: Match, lost: Any, max_lost: Any)
     weights = require(
         (gap <= 1) | ((lost > max_lost) & (likely > 0.5)),
         "The nodes are too few: their outputs lie further apart than `observed` is wide. Use more "
-        "nodes, or a narrower prior.",
+        "nodes, or a narrower prior. For observed samples, `invert(..., noise=)` interpolates "
+        "between the nodes; the noise may be 0.",
         weights,
     )
     return require(
