@@ -31,6 +31,7 @@ from jaxuq.models.labelled import Arms, Labelled
 from jaxuq.models.ode import ODEModel
 from jaxuq.models.reactions import ReactionNetwork
 from jaxuq.models.sbml.reader import SBML, read_sbml
+from jaxuq.models.steady import SteadyState
 from jaxuq.moments import (
     L1,
     Bounds,
@@ -137,6 +138,7 @@ __all__ = [
     "SolveStatus",
     "Star",
     "Status",
+    "SteadyState",
     "Summary",
     "Switch",
     "When",

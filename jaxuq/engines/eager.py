@@ -18,6 +18,9 @@ from jaxuq.engines.task import Demand, Runs, Task
 # Runs a kernel on each device's rows. The flag is true for the pilot, which needs no progress bar.
 Launch = Callable[[Kernel, list[Any], bool], list[tuple[Any, Any]]]
 
+# One row in so many is solved again more tightly, up to about this many rows.
+_ROWS_PER_CHECK, _MOST_CHECKS = 64, 16
+
 _NO_FLOAT64 = (
     "Some solves are doubtful in float32, and stay in it, since the model cannot be traced in "
     'float64. Turn on x64 at the start, with `jax.config.update("jax_enable_x64", True)`. {}'
@@ -30,8 +33,9 @@ def run_eagerly(
     """The runs of each device's rows.
 
     The `pilot` is a sample of all the rows. Without one, the first attempt serves as the pilot.
+    A few rows are then checked against a tighter solve, and all run again if they differ.
     """
-    solver = None
+    solver, is_checked = None, task.needs_pilot and not demand.alone
     if pilot is not None:
         kernel = _kernel(task, task.attempts(eager=True)[0], pilot, demand)
         task, solver = task.after_pilot(launch(kernel, [pilot], True)[0][1])
@@ -39,16 +43,40 @@ def run_eagerly(
     first = _kernel(task, attempts[0], parts[0], demand)
     results = launch(first, parts, False)
     if task.needs_pilot:
-        _, solver = task.after_pilot(results[0][1])
+        task, solver = task.after_pilot(results[0][1])
 
     def run(attempt: Attempt, rows: Any) -> tuple[Any, Any]:
         kernel = _kernel(task, attempt, rows, demand._replace(rows=len(rows)))
         return launch(kernel, [rows], False)[0]
 
-    return [
-        Runs(*retry_rows(attempts, run, rows, *result), first.backend, solver)
-        for rows, result in zip(parts, results, strict=True)
-    ]
+    results = [retry_rows(attempts, run, rows, *r) for rows, r in zip(parts, results, strict=True)]
+    chosen = {} if solver is None else {"solver": solver}
+    rows, u = (
+        a[:: max(_ROWS_PER_CHECK, len(a) // _MOST_CHECKS)] for a in (parts[0], results[0][0])
+    )
+
+    def error(other: Task) -> float:
+        """How far these rows lie from a much tighter solve, on the scale of each readout."""
+        attempt = other.attempts(eager=True)[0]
+
+        def solve(attempt: Attempt) -> np.ndarray:
+            return np.asarray(launch(_kernel(other, attempt, parts[0], demand), [rows], True)[0][0])
+
+        found = np.asarray(u) if other is task else solve(attempt)
+        return _relative_error(found, solve(attempt._replace(tighter=True)))
+
+    if is_checked and (tightened := task.tightened(error)):
+        chosen["rtol"] = tightened[1]
+        return [r._replace(chosen=chosen) for r in run_eagerly(tightened[0], parts, launch, demand)]
+    return [Runs(*result, first.backend, chosen) for result in results]
+
+
+def _relative_error(u: np.ndarray, reference: np.ndarray) -> float:
+    """A readout's scale is its largest size, and at least a thousandth of any other's."""
+    solved = np.isfinite(u + reference).all(1)
+    sizes = np.abs(reference[solved]).max(0, initial=0)
+    scales = np.maximum(sizes, 1e-3 * sizes.max() + np.finfo(u.dtype).tiny)
+    return float((np.abs(u - reference)[solved] / scales).max(initial=0))
 
 
 def run_alone(task: Task, x: Array) -> tuple[Array, Any]:

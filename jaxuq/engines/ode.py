@@ -23,6 +23,8 @@ from jaxuq.engines.task import Demand, Task
 from jaxuq.engines.tolerances import is_attainable, rtol_in
 
 ENGINES = {"diffrax": diffrax, "fused": fused}
+# The default tolerance is tightened if the readouts err by more than this many times it.
+_MOST_TOLERANCES = 30
 _EPS32 = float(np.finfo(np.float32).eps)
 
 
@@ -108,3 +110,21 @@ class ODETask(Task):
     def after_pilot(self, status: Any) -> tuple["ODETask", Any]:
         solver = retry.STIFF if retry.is_mostly_stiff(status) else retry.EXPLICIT
         return dataclasses.replace(self, solver=solver), solver
+
+    def tightened(self, error: Callable[[Task], float]) -> tuple[Task, float] | None:
+        if self.rtol is not None or self.system.setup.results.atol is not None:
+            return None
+        default, task = rtol_in(self.x.dtype, None), self
+        for rtol in (default, 1e-2 * default, 1e-4 * default):
+            task = (
+                task
+                if rtol == default
+                else dataclasses.replace(self, rtol=rtol, retrace=self._at(rtol))
+            )
+            if error(task) <= _MOST_TOLERANCES * default:
+                return None if task is self else (task, rtol)
+        # The solution is chaotic, and no tolerance would follow it.
+        return None
+
+    def _at(self, rtol: float) -> Callable[[Any], Task]:
+        return lambda x: dataclasses.replace(self.retrace(x), rtol=rtol)

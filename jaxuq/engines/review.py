@@ -30,7 +30,7 @@ FEWEST_FORCED_STEPS = 64
 _FIRST_FORCED_STEP = 1e-6
 
 
-class Start(NamedTuple):
+class Outset(NamedTuple):
     y0: State
     segments: Segment
     tolerances: Tolerances
@@ -38,7 +38,7 @@ class Start(NamedTuple):
     mode: Mode | None
 
 
-def start(system: System, scheme: Scheme, arrays: Any, x: Array, tighter: Array) -> Start:
+def start(system: System, scheme: Scheme, arrays: Any, x: Array, tighter: Array) -> Outset:
     (y0, atol, segments, signals), survey = system.setup(arrays, x), system.survey
     tolerances = Tolerances.of(scheme.rtol, atol, y0, tighter)
     progress, mode = Progress.at_start(y0, status_of_inputs(y0, x)), None
@@ -55,7 +55,7 @@ def start(system: System, scheme: Scheme, arrays: Any, x: Array, tighter: Array)
         mode = first_mode(dynamics, y0, signals, scheme.slides)
     if survey.switches or survey.saturates:
         progress = progress._replace(limit=jnp.full_like(duration, jnp.inf if mode is None else 0))
-    return Start(y0, segments, tolerances, progress, mode)
+    return Outset(y0, segments, tolerances, progress, mode)
 
 
 def _states_read(system: System, arrays: Any, x: Array) -> State:

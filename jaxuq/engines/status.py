@@ -41,7 +41,7 @@ _REASONS = {
     "the field's jumps",
     SolveStatus.UNDERFLOW: "a state fell below the smallest number that can be held, and would "
     "then grow again: solve for its logarithm",
-    SolveStatus.ENDLESS: "an event fires without end, ever faster or again and again at one instant",
+    SolveStatus.ENDLESS: "an event fires without end, ever faster or over and over at one instant",
     SolveStatus.UNSTEADY: "the dynamics reach no steady state from `guess`",
 }
 

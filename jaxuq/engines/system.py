@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxuq.engines.snapshot import Traced
 from jaxuq.engines.switching.mode import slide
-from jaxuq.engines.switching.survey import Evaluation, Survey, reads_small_values
+from jaxuq.engines.switching.survey import Evaluation, FieldSurvey, reads_small_values
 
 State = Float[Array, " states"]
 
@@ -80,8 +80,8 @@ class System:
     react: Traced | None = None
 
     @functools.cached_property
-    def survey(self) -> Survey:
-        return Survey(self.field)
+    def survey(self) -> FieldSurvey:
+        return FieldSurvey(self.field)
 
     @functools.cached_property
     def magnifies(self) -> bool:

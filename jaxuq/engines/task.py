@@ -1,9 +1,10 @@
 """A task is one model, traced for inputs of one length and precision, and ready to run on rows."""
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -19,15 +20,19 @@ from jaxuq.engines.jaxprs import primitives, with_parameters
 from jaxuq.engines.retry import Attempt
 from jaxuq.engines.snapshot import Traced
 from jaxuq.engines.status import checked, status_of_inputs
+from jaxuq.engines.tolerances import require_attainable
 
 
 class Runs(NamedTuple):
-    """Outputs, NaN in failed rows, each row's `SolveStatus`, and for an ODE what solved it."""
+    """Outputs, NaN in failed rows, each row's `SolveStatus`, and for an ODE what solved it.
+
+    `chosen` holds the settings of the model that the pilot chose, by name.
+    """
 
     u: Float[Array, "n q"]
     status: Int[Array, " n"]
     backend: Backend | None = None
-    solver: Any = None
+    chosen: Mapping[str, Any] = MappingProxyType({})
 
 
 class Demand(NamedTuple):
@@ -98,6 +103,10 @@ class Task(abc.ABC):
     def after_pilot(self, status: Any) -> tuple["Task", Any]:
         """The task to go on with, and the solver that was chosen."""
         return self, None
+
+    def tightened(self, error: Callable[["Task"], float]) -> tuple["Task", float] | None:
+        """The task with a smaller tolerance, and that tolerance, if its `error` calls for one."""
+        return None
 
 
 @jit
@@ -172,6 +181,27 @@ class FunctionTask(Task):
         return Partial(_call, function, self.arrays)
 
 
+@dataclass(frozen=True)
+class ComposedTask(FunctionTask):
+    """A function that calls ODE models at this `rtol`, and also gives a `SolveStatus`."""
+
+    rtol: float | None
+
+    @property
+    def outputs(self) -> int:
+        return self.function.results[0].size
+
+    def attempts(self, eager: bool) -> tuple[Attempt, ...]:
+        # The solves inside are traced, so they cannot tell when float32 is not enough.
+        last = super().attempts(eager)[-1]
+        if not last.widened:
+            require_attainable(self.rtol, self.x.dtype)
+        return (last,)
+
+    def traced_backend(self, backend: Backend | None) -> Backend:
+        return super().traced_backend(backend) or "diffrax"
+
+
 @lru_cache(maxsize=64)
 def _solves(function: Traced) -> bool:
     return SOLVE_ROWS in primitives(function.jaxpr)
@@ -186,7 +216,8 @@ def _forced(function: Traced, backend: Backend) -> Traced:
 
 
 def _call(function: Traced, arrays: list[Any], x: Array) -> tuple[Array, Array]:
-    return checked(function(arrays, x), status_of_inputs(x))
+    u = function(arrays, x)
+    return checked(*u) if isinstance(u, tuple) else checked(u, status_of_inputs(x))
 
 
 @dataclass(frozen=True)

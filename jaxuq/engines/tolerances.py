@@ -19,6 +19,12 @@ def is_attainable(rtol: float | None, dtype: Any) -> bool:
     return rtol is None or rtol >= 4 * float(np.finfo(dtype).eps)
 
 
+def require_attainable(rtol: float | None, dtype: Any) -> None:
+    if not is_attainable(rtol, dtype):
+        advice = "" if dtype == np.float64 else " Turn on x64, call the model eagerly, or raise it."
+        raise ValueError(f"`rtol` is {rtol:g}, beyond {np.dtype(dtype)}'s precision.{advice}")
+
+
 class Tolerances(NamedTuple):
     """A step may err in state i by
 
@@ -54,9 +60,7 @@ class Tolerances(NamedTuple):
         """
         dtype, sizes = y0.dtype, jnp.abs(stop_gradient(y0))
         eps, double = float(np.finfo(dtype).eps), dtype == np.float64
-        if not is_attainable(rtol, dtype):
-            advice = "" if double else " Turn on x64, call the model eagerly, or raise it."
-            raise ValueError(f"`rtol` is {rtol:g}, beyond {np.dtype(dtype)}'s precision.{advice}")
+        require_attainable(rtol, dtype)
         rtol = rtol_in(dtype, rtol)
         factor = jnp.where(tighter, min(1.0, max(1e-2, 8 * eps / rtol)), 1).astype(dtype)
         automatic = atol is None

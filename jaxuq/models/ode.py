@@ -8,34 +8,39 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.errors import ConcretizationTypeError, TracerArrayConversionError
 from jaxtyping import Array, Float
 
 from jaxuq._checks import as_count, as_scalar, as_vector, is_traced, require
 from jaxuq.engines.eager import run_alone
 from jaxuq.engines.ode import ODETask
-from jaxuq.engines.snapshot import Recorder, snapshot
+from jaxuq.engines.retry import STIFF
+from jaxuq.engines.snapshot import Recorder, Traced, snapshot
 from jaxuq.engines.status import SolveStatus, explain
-from jaxuq.engines.system import Setup, System
-from jaxuq.engines.task import Runs
-from jaxuq.engines.tolerances import rtol_in
+from jaxuq.engines.task import ComposedTask, Runs, Task
+from jaxuq.engines.tolerances import is_attainable, rtol_in
 from jaxuq.models.base import Driver, Model, ModelLike, replaced
-from jaxuq.models.events import Event, as_events, changes_field, require_function
-from jaxuq.models.moving import Moving
-from jaxuq.models.readouts import Readouts, as_observables, as_table, as_times
+from jaxuq.models.describe import (
+    VectorField,
+    describe,
+    flat_atol,
+    given_state,
+    layout_of,
+    observed,
+    slope_of,
+)
+from jaxuq.models.events import Event, as_events, require_function
+from jaxuq.models.readouts import Readouts, as_observables, as_times
 from jaxuq.models.schedule import Schedule
 from jaxuq.models.states import StateLayout, as_state
-
-VectorField = Callable[[Any, Any, Any], Any]
+from jaxuq.models.steady import SteadyState, at_rest, periodic
 
 
 class ODEModel(Model):
     """The map from inputs x to readings of y′ = `field(t, y, x)`, with y(`t0`) = `y0`.
 
-    `y0` is a vector or any PyTree of arrays, or a function of x that gives one. `model(x)` is
-    `observe(ys, x)` flattened, where `ys` has one row for each time in `ts`; by default it is every
-    state at every time. `observables` names the columns of that table.
+    `y0` is a vector or any PyTree of arrays, a function of x that gives one, or a `SteadyState`.
+    `model(x)` is `observe(ys, x)` flattened, where `ys` has one row for each time in `ts`; by
+    default it is every state at every time. `observables` names the columns of that table.
 
     `solver` is any Diffrax solver for ODEs. The default starts with Tsit5 and hands stiff samples
     to `Rodas5P`. `rtol` defaults to 1e-6, or 1e-5 in float32, and with no `atol` each state is
@@ -54,9 +59,11 @@ class ODEModel(Model):
     max_steps: int = eqx.field(static=True)
     observables: tuple[str, ...] | None = eqx.field(static=True)
     automatic: bool = eqx.field(static=True)
-    # With a periodic steady state, the doses of the first period were given in all earlier ones
-    # too.
-    period: float | None = eqx.field(static=True)
+    # With a steady state, `y0` is its guess, and `cycle` is the schedule of one period.
+    steady: SteadyState | None
+    cycle: Schedule | None
+    # How many of the last inputs are the initial state. It is zero except inside a steady state.
+    carried: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -79,7 +86,13 @@ class ODEModel(Model):
             raise TypeError(f"`observe` must be a function of (ys, x), but is {observe!r}.")
         if read not in ("after", "before"):
             raise ValueError(f'`read` must be "after" or "before", but is {read!r}.')
-        self.field, self.observe, self.period = field, observe, None
+        self.field, self.observe, self.carried = field, observe, 0
+        self.steady = self.cycle = None
+        if isinstance(y0, SteadyState):
+            self.steady, y0 = y0, y0.guess
+            if self.steady.period is not None:
+                end = as_times(t0, "t0") + self.steady.period
+                self.cycle = Schedule(t0, end, as_events(events), "before")
         self.y0 = y0 if callable(y0) else as_state(y0, "y0")
         self.ts = as_times(ts, "ts")
         self.schedule = Schedule(t0, self.ts, as_events(events), read)
@@ -105,14 +118,14 @@ class ODEModel(Model):
 
     def run(self, x: jax.ShapeDtypeStruct, driver: Driver) -> tuple[Runs, ModelLike]:
         runs = driver(_task(self, x))
-        return runs, self if runs.solver is None else replaced(self, solver=runs.solver)
+        return runs, replaced(self, **runs.chosen) if runs.chosen else self
 
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts | None:
         if self.observables is not None or x is None:
             return Readouts.grid(self.ts, self.observables)
-        layout = _layout(self, x)
+        layout = layout_of(self, x)
         ys = jax.ShapeDtypeStruct((self.ts.size, layout.size), x.dtype)
-        table = jax.eval_shape(lambda x, ys: _observed(self, layout, x, ys), x, ys)
+        table = jax.eval_shape(lambda x, ys: observed(self, layout, x, ys), x, ys)
         # A tuple is joined end to end, and so does not run in order of time.
         if getattr(table, "shape", ())[:1] != self.ts.shape:
             return None
@@ -135,119 +148,57 @@ class ODEModel(Model):
 
     def initial_state(self, x: Float[Array, " d"]) -> Any:
         """y(t0), before any bolus at that time."""
-        y0 = as_state(self.y0(x), "y0", finite=False) if callable(self.y0) else self.y0
-        return jax.tree.map(lambda array: array.astype(x.dtype), y0)
+        if self.steady is None:
+            return given_state(self, x)
+        y0, status = _steady_state(self, x)
+        return layout_of(self, x).unravel(jnp.where(status == SolveStatus.OK, y0, jnp.nan))
 
 
-def _task(model: ODEModel, x: jax.ShapeDtypeStruct) -> ODETask:
-    # The solver plays no part in the trace, so a model shares it with its resolved copy.
-    system, arrays = snapshot(_describe, replaced(model, solver=None), x)
+def _task(model: ODEModel, x: jax.ShapeDtypeStruct) -> Task:
+    if model.steady is not None and not model.carried:
+        # An eager call runs in float64 whatever this trace holds.
+        is_traceable = is_attainable(model.rtol, x.dtype)
+        # Inside a function, the model's arrays stay concrete, as the fused kernel needs its
+        # indices.
+        solve = partial(_from_steady_state, model if is_traceable else replaced(model, rtol=None))
+        traced, arrays = snapshot(_describe_composed, solve, x)
+        return ComposedTask(x, arrays, partial(_task, model), traced, model.rtol)
+    # The solver's settings play no part in the trace, so a model shares it with its resolved copy.
+    system, arrays = snapshot(describe, replaced(model, solver=None, rtol=None), x)
     settings = model.solver, model.automatic, model.rtol, model.max_steps
     return ODETask(x, arrays, partial(_task, model), system, *settings, model.schedule.times)
 
 
-def _describe(model: ODEModel, recorder: Recorder, x: jax.ShapeDtypeStruct) -> System:
-    layout = _layout(model, x)
-    y = jax.ShapeDtypeStruct((layout.size,), x.dtype)
-    ys = jax.ShapeDtypeStruct((model.schedule.times.stop.size, layout.size), x.dtype)
-    regime, t = jax.ShapeDtypeStruct((), np.int32), jax.ShapeDtypeStruct((), x.dtype)
-    trace = partial(recorder.trace, x=x)
-    at_a_time = partial(trace, regime=regime, t=t, y=y)
-    setup = trace("`y0` or a dose", partial(_set_up, layout))
-    signals, jacobian, react = setup.results.signals, None, None
-    if all(hasattr(field, "jacobian") for field in _fields(model)):
-        jacobian = at_a_time("`jacobian`", partial(_in_regime, _jacobian, layout))
-    field = at_a_time("`field`", partial(_with_events, layout))
-    if signals is not None:
-        react = trace("`then`", partial(_react, layout), t=t, y=y, old=signals, new=signals)
-    return System(
-        setup, field, jacobian, trace("`observe`", partial(_outputs, layout), ys=ys), react
-    )
+def _describe_composed(solve: Any, recorder: Recorder, x: jax.ShapeDtypeStruct) -> Traced:
+    return recorder.trace("`model`", lambda solve, x: solve(x), x=x)
 
 
-def _layout(model: ODEModel, x: jax.ShapeDtypeStruct) -> StateLayout:
-    # JAX would remember the shapes of a function that it has seen, so this one is new.
-    return StateLayout(jax.eval_shape(lambda x: model.initial_state(x), x))
+def _from_steady_state(model: ODEModel, x: Array) -> tuple[Array, Array]:
+    y0, found = _steady_state(model, x)
+    y0 = jnp.where(found == SolveStatus.OK, y0, jnp.nan)
+    u, status = replaced(model, carried=y0.size).solve(jnp.append(x, y0))
+    return u, jnp.where(found == SolveStatus.OK, status, found)
 
 
-def _set_up(layout: StateLayout, model: ODEModel, x: Array) -> Setup:
-    y0, atol = layout.ravel(model.initial_state(x), "`y0`", x.dtype), model.atol
-    if atol is not None and (
-        not eqx.is_array(atol) or atol.ndim > 1 or layout.is_keyed and atol.size > 1
-    ):
-        atol = layout.ravel(atol, "`atol`", x.dtype)
-    if atol is not None and atol.size not in (1, y0.size):
-        raise ValueError(f"`atol` has {atol.size} values, but `y0` has {y0.size}.")
-    atol = None if atol is None else atol.astype(x.dtype)
-    moving = _moving(layout, model, x)
-    if model.schedule.moving:
-        y0 = jnp.where(moving.are_valid(), y0, jnp.nan)
-    signals = moving.first_signals() if moving.reacts else None
-    return Setup(y0, atol, model.schedule.segments(x, layout), signals)
+def _steady_state(model: ODEModel, x: Array) -> tuple[Array, Array]:
+    """The flat steady state and a `SolveStatus`. Each flow is another ODE model."""
+    assert model.steady is not None
+    layout, times = layout_of(model, x), model.schedule.times
+    guess = layout.ravel(given_state(model, x), "`guess`", x.dtype)
+    field, rtol = model.steady.field or model.field, rtol_in(x.dtype, model.rtol)
+    if (cycle := model.cycle) is not None:
+        bare = {"observe": None, "observables": None, "ts": cycle.times.stop[-1:]}
+        period = replaced(model, field=field, schedule=cycle, carried=guess.size, **bare)
+        return periodic(lambda x, y: period.solve(jnp.append(x, y)), x, guess, rtol)
 
+    # Its input is x, the state, and the length of time, which is scaled to one.
+    def scaled(t: Array, y: Array, z: Array) -> Array:
+        return z[-1] * slope_of(field, layout, times.start[0].astype(z.dtype), y, z[:size])
 
-def _moving(layout: StateLayout, model: ODEModel, x: Array) -> Moving:
-    return Moving(model.schedule, layout, model.period, x)
-
-
-def _with_events(
-    layout: StateLayout, model: ODEModel, x: Array, regime: Array, t: Array, y: Array
-) -> Any:
-    moving = _moving(layout, model, x)
-    slope = moving.with_inflow(_in_regime(_slope, layout, model, x, regime, t, y), t)
-    return (slope, moving.doses(t), moving.triggers(t, y)) if moving.reacts else slope
-
-
-def _react(layout: StateLayout, model: ODEModel, x: Array, *arguments: Array) -> Array:
-    return _moving(layout, model, x).react(*arguments)
-
-
-def _fields(model: ODEModel) -> list[Any]:
-    """The field of each regime of the schedule."""
-    switches: list[Any] = [*filter(changes_field, model.schedule.events + model.schedule.moving)]
-    return [model.field, *(switch.field for switch in switches)]
-
-
-def _in_regime(
-    function: Any, layout: StateLayout, model: ODEModel, x: Array, regime: Array, t: Array, y: Array
-) -> Array:
-    branches = [partial(function, field, layout) for field in _fields(model)]
-    return jax.lax.switch(_moving(layout, model, x).regime(regime, t), branches, t, y, x)
-
-
-def _slope(field: VectorField, layout: StateLayout, t: Array, y: Array, x: Array) -> Array:
-    try:
-        slope = field(t, layout.unravel(y), x)
-    except (TracerArrayConversionError, ConcretizationTypeError) as error:
-        raise TypeError(
-            "`field` must be a JAX function: use `jax.numpy` in place of `numpy` and `math`, "
-            "and `jnp.where` in place of `if`."
-        ) from error
-    return layout.ravel(slope, "`field`", y.dtype)
-
-
-def _jacobian(field: Any, layout: StateLayout, t: Array, y: Array, x: Array) -> Array:
-    matrix = jnp.asarray(field.jacobian(t, layout.unravel(y), x), y.dtype)
-    if matrix.size != y.size**2:
-        raise ValueError(f"`jacobian` gives shape {matrix.shape}, but there are {y.size} states.")
-    return matrix.reshape(y.shape * 2)
-
-
-def _observed(model: ODEModel, layout: StateLayout, x: Array, ys: Array) -> Any:
-    if model.observe is not None:
-        return model.observe(layout.unravel(ys), x)
-    # The order of a dictionary is not the one that it was written in, so names go by key.
-    names = model.observables
-    by_name = names is not None and (layout.is_keyed or set(names) <= set(layout.names))
-    return dict(zip(layout.names, ys.T, strict=True)) if by_name else ys
-
-
-def _outputs(layout: StateLayout, model: ODEModel, x: Array, ys: Array) -> Array:
-    table = _observed(model, layout, x, ys[model.schedule.readings])
-    if model.observables is not None or isinstance(table, Mapping):
-        source = "The model" if model.observe is None else "`observe`"
-        table = as_table(table, model.ts.size, model.observables, source)
-    return jnp.ravel(jnp.asarray(table, x.dtype))
+    size, atol = x.size, flat_atol(model.atol, layout, x.dtype)
+    settings = {"solver": STIFF, "rtol": model.rtol, "atol": atol, "max_steps": model.max_steps}
+    rest = ODEModel(scaled, lambda z: z[size:-1], 1.0, **settings)
+    return at_rest(lambda *parts: rest.solve(jnp.hstack(parts)), x, guess, times.time_left[0], rtol)
 
 
 def _as_solver(solver: Any) -> Any:

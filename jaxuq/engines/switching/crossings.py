@@ -118,7 +118,7 @@ def _look(dynamics: Dynamics, elapsed: Array, y: State) -> tuple[Watch, Any]:
 
 
 def _with_weights(own: Watch, active: Array, rtol: Any, weights: Array, rates: Array) -> Watch:
-    """Add α and 1 − α as margins. The slope is continuous where they end, so they need less care."""
+    """Add α and 1 − α as margins. The slope is continuous at their ends, so they need less care."""
     active = jnp.tile(active, 2)
     margins = jnp.where(active, jnp.append(weights, 1 - weights), 1)
     rates = jnp.where(active, jnp.append(rates, -rates), 0)

@@ -52,7 +52,7 @@ class _Site(NamedTuple):
     size: int
 
 
-class Survey:
+class FieldSurvey:
     """Of `field(x, regime, t, y)`, whose results are the slope, then any doses and any triggers.
 
     An outcome with two sides, such as that of `floor`, is two switches, each other's `twin`.
