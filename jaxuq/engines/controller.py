@@ -49,7 +49,7 @@ class Advice(NamedTuple):
     """What `review` says of a trial step. Every entry is a float, or None if the model needs none.
 
     `trial` is the state before any transition, and a state that is `floorless` is held to `rtol`
-    alone. A finite `retry` rejects the step for one that long. The rest holds if the step is
+    alone. `error` is a second estimate of the step's. A finite `retry` rejects the step for one that long. The rest holds if the step is
     accepted: the new `peak` and `status`, the `limit` of the next step, the `shift` to subtract
     from the time, and the step size to `restart` from.
     """
@@ -62,6 +62,7 @@ class Advice(NamedTuple):
     limit: Array | None = None
     shift: Array | None = None
     restart: Array | None = None
+    error: State | None = None
 
 
 class Progress(NamedTuple):
@@ -188,6 +189,8 @@ class Controller(diffrax.AbstractStepSizeController):
         weights = jnp.where(is_new, 0, 1 / self._allowance(size, peak, floorless))
         # Adding 0 y turns an infinite state, whose weight is zero, into a rejection.
         squared = _squared_norm(estimate.error + 0 * trial, weights) / (len(y) // (1 + self.probed))
+        if advice is not None and advice.error is not None:
+            squared += _squared_norm(advice.error, weights[: len(advice.error)]) / len(advice.error)
         squared = jnp.where(_is_pending(progress), 0, squared)
         accepted, shortened = running & (squared <= 1), last
 

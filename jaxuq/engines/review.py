@@ -21,7 +21,7 @@ from jaxuq.engines.switching.mode import Mode
 from jaxuq.engines.switching.transition import Transition, first_mode, transition
 from jaxuq.engines.system import Dynamics, Segment, State, System
 from jaxuq.engines.tolerances import Tolerances
-from jaxuq.engines.traps import keep_sign, watch_floor
+from jaxuq.engines.traps import forcing_error, keep_sign, watch_floor
 
 # If the forcing may be narrow, a solve takes at least this many steps.
 FEWEST_FORCED_STEPS = 64
@@ -100,6 +100,8 @@ def review(
         floorless = floorless.astype(y.dtype)
         status = jnp.where(doubtful, SolveStatus.UNDERFLOW.value, zero)
     advice = Advice(stop_gradient(trial), peak, status, floorless, retry, limit)
+    if system.survey.has_narrow_forcing:
+        advice = advice._replace(error=forcing_error(dynamics, t0, t1, y))
     if mode is None:
         return Reviewed(trial, None, restarts, advice)
 

@@ -95,7 +95,8 @@ class System:
     @property
     def is_reviewed(self) -> bool:
         """Whether its steps need `review`, besides error control."""
-        return self.survey.switches or self.survey.saturates or self.watches_floor
+        survey = self.survey
+        return survey.switches or survey.saturates or survey.has_narrow_forcing or self.watches_floor
 
     @property
     def has_regimes(self) -> bool:

@@ -1,4 +1,4 @@
-"""Two ways in which a smooth field defeats error control, and the test for each."""
+"""Three ways in which a smooth field defeats error control, and the test for each."""
 
 from typing import Any
 
@@ -13,6 +13,21 @@ from jaxuq.engines.tolerances import Tolerances
 
 # Each round drops the states that do not grow, and so removes one link of a decaying chain.
 _ROUNDS_AT_UNDERFLOW = 3
+_TAIL_ERROR = 2e-4
+_MOST_FALL = 8
+
+
+def forcing_error(dynamics: Dynamics, t0: Array, t1: Array, y: State) -> State:
+    """An error estimate for a step across which the forcing is far from straight, and else zero.
+
+    In the tail of a pulse, the forcing may grow a hundredfold within a step, and the solver's own
+    estimate passes through zero at some such rate. Its true error there is about `_TAIL_ERROR` h
+    times the second difference of the forcing.
+    """
+    dynamics, t0, t1, y = stop_gradient((dynamics, t0, t1, y))
+    first, middle, last = (dynamics.field(t, y) for t in (t0, (t0 + t1) / 2, t1))
+    bend = jnp.abs(first - 2 * middle + last)
+    return jnp.where(bend > 0.5 * jnp.abs(last - first), _TAIL_ERROR * (t1 - t0) * bend, 0)
 
 
 def keep_sign(
@@ -28,7 +43,8 @@ def keep_sign(
 
     A saturating rate such as V y / (K + y) is nearly V on both sides of zero, so a step can cross
     zero with no error to show. But a state cannot go below zero if its slope there is not negative.
-    One that has done so by less than its tolerance is set to zero.
+    One that has done so by less than its tolerance is set to zero. And since such a rate changes only
+    near zero, a state that matters may fall by no more than `_MOST_FALL` in one step.
     """
     crossed = (y >= 0) & (trial < 0)
 
@@ -41,8 +57,10 @@ def keep_sign(
     is_new = (peak == 0) & tolerances.is_brief(h, t, dynamics.segment.length)
     allowed = tolerances.relative(size, jnp.maximum(peak, jnp.abs(deficit))) + tolerances.atol
     far = wrong & ~is_new & (deficit > allowed)
-    share = jnp.where(far, jnp.maximum(0.9 * size / (size + deficit), 0.1), jnp.inf).min()
-    return jnp.where(wrong, 0, trial), jnp.where(far.any(), stop_gradient(share * h), jnp.inf)
+    far |= (trial > 0) & (_MOST_FALL * trial < y) & (size > 1e3 * allowed)
+    share = jnp.where(far, jnp.maximum(0.8 * size / (size + deficit), 0.1), jnp.inf)
+    shorter = stop_gradient(jnp.minimum(share.min(), 0.8) * h)
+    return jnp.where(wrong, 0, trial), jnp.where(far.any(), shorter, jnp.inf)
 
 
 def watch_floor(
