@@ -167,9 +167,8 @@ class Controller(diffrax.AbstractStepSizeController):
         h = jnp.where(stepping, left / count, 0)
         if progress.limit is None:
             return h, count == 1
-        return jnp.where(progress.limit < h, progress.limit, h), (count == 1) & (
-            progress.limit >= h
-        )
+        is_cut = (progress.limit < h) | _is_pending(progress)
+        return jnp.where(is_cut, progress.limit, h), (count == 1) & ~is_cut
 
     def judge(
         self,
@@ -210,7 +209,7 @@ class Controller(diffrax.AbstractStepSizeController):
             accepted, progress = _advised(progress, advice, accepted)
             peak = jnp.append(advice.peak, peak[len(advice.peak) :])
         progress = progress._replace(peak=jnp.where(accepted, peak, progress.peak))
-        going_on = running & ~(accepted & last) & (progress.status == SolveStatus.OK)
+        going_on = (h > 0) & ~(accepted & last) & (progress.status == SolveStatus.OK)
         progress = self._give_up_if_hopeless(progress, estimate, weights, h, accepted, going_on)
         after = jnp.where(last, self.length, progress.elapsed + h)
         if advice is not None and advice.shift is not None:

@@ -98,7 +98,7 @@ def locate(
 
     def share_to_keep() -> Array:
         share = jnp.where(late, _crossing(start, end, h, slack), 1)
-        share = jnp.where(turned, _dip(start, end, h), share).min()
+        share = jnp.where(turned, _dip(start, end, h, slack), share).min()
         return jnp.where(unresolved, jnp.minimum(share, 0.3), share)
 
     suspect = (h > slack) & ((late | turned).any() | unresolved)
@@ -145,11 +145,13 @@ def _crossing(start: Watch, end: Watch, h: Array, slack: Array) -> Array:
     return jnp.where(s > 0, jnp.minimum(1 - s, 1 - jnp.finfo(h.dtype).eps), 0.5)
 
 
-def _dip(start: Watch, end: Watch, h: Array) -> Array:
-    """The share of the step at which each margin is least, if it might be negative there, or 1."""
-    u = start.rates / (start.rates - end.rates)
-    rise = end.margins - start.margins
-    bend = (1 - u) * (h * start.rates - rise) - u * (h * end.rates - rise)
-    least = start.margins + u * rise + u * (1 - u) * bend
-    is_deep = least < jnp.minimum(start.margins, end.margins) / 2
-    return jnp.where(is_deep & (u > 1e-3) & (u < 1 - 1e-3), u, 1)
+def _dip(start: Watch, end: Watch, h: Array, slack: Array) -> Array:
+    """The share of the step at which each margin is least, if it might be negative there, or 1.
+
+    A convex margin lies above the point where its tangents at the two ends meet.
+    """
+    turn = start.rates - end.rates
+    meeting = jnp.clip((end.margins - start.margins - h * end.rates) / turn, 0, h)
+    is_deep = start.margins + start.rates * meeting < jnp.minimum(start.margins, end.margins) / 2
+    share = start.rates / turn
+    return jnp.where(is_deep & (share * h > slack) & (share < 0.99), share, 1)
