@@ -83,7 +83,7 @@ def table(rng):
 
 
 def forced(rng, forcing):
-    """One compartment that already holds a little. x is its rate, and the input's time and width."""
+    """One compartment that holds a little. x is its rate, and the input's time and width."""
     ts, (term, exact) = times(rng), forcing(rng)
     model = uq.ODEModel(lambda t, y, x: term(t, x) - x[0] * y, [0.05], ts)
     return Case(

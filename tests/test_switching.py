@@ -19,11 +19,11 @@ def tolerances_off(u, exact):
     return (np.abs(np.asarray(u) - exact) / scale).max(1) / (1e-6 if u.dtype == float else 1e-5)
 
 
-def check(name, seed, n, **options):
+def check(name, seed, n, precisions=(True, False), **options):
     case = FAMILIES[name](rng := np.random.default_rng(seed))
     x = case.inputs(rng, n)
     exact = np.array([case.exact(row) for row in x])
-    for x64 in (True, False):
+    for x64 in precisions:
         jax.config.update("jax_enable_x64", x64)
         model = FAMILIES[name](np.random.default_rng(seed)).model
         ensemble = uq.push_forward(model, x, **options)
@@ -44,11 +44,14 @@ def test_ten_thousand_nodes_of_each_family(name, float32):
         check(name, seed, 2500)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name == "firing" else pytest.param(name, marks=slow) for name in FAMILIES]
-)
+@slow
+@pytest.mark.parametrize("name", FAMILIES)
 def test_generated_fields_on_diffrax(name, float32):
     check(name, 5, 30, backend="diffrax")
+
+
+def test_diffrax_locates_events_too():
+    check("firing", 5, 8, precisions=[True], backend="diffrax")
 
 
 def differences(function, x):
@@ -104,7 +107,9 @@ def test_a_smooth_field_has_nothing_to_hold():
         return jnp.where(x[0] > 0, jnp.sin(t), 0) - jax.nn.softplus(x[0]) * y
 
     model = uq.ODEModel(field, [1.0], [1.0], solver=diffrax.Tsit5())
-    program = jax.jit(lambda x: uq.push_forward(model, x, backend="diffrax").u).trace(np.ones((2, 1)))
+    program = jax.jit(lambda x: uq.push_forward(model, x, backend="diffrax").u).trace(
+        np.ones((2, 1))
+    )
     assert lockstep._anywhere.name not in str(program.jaxpr)
 
 
@@ -159,8 +164,10 @@ def test_a_branch_may_be_undefined_past_its_threshold():
 
 @pytest.mark.parametrize("solver", [None, pytest.param(uq.Rodas5P(), marks=slow)])
 def test_two_bodies_stick_and_slip_on_their_own(solver):
-    """A force c·t moves a body once it passes the friction, 1. Its speed is then c (t − 1/c)² / 2."""
-    found = solve(lambda t, v, x: x * t - jnp.sign(v), [0.0, 0.0], [0.9, 1.5, 4], (1, 0.5), solver=solver)
+    """A force c·t moves a body once it passes the friction, 1, at the speed c (t − 1/c)² / 2."""
+    found = solve(
+        lambda t, v, x: x * t - jnp.sign(v), [0.0, 0.0], [0.9, 1.5, 4], (1, 0.5), solver=solver
+    )
     np.testing.assert_allclose(found, [0, 0, 0.125, 0, 4.5, 1], atol=1e-6)
 
 

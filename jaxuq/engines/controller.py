@@ -49,9 +49,9 @@ class Advice(NamedTuple):
     """What `review` says of a trial step. Every entry is a float, or None if the model needs none.
 
     `trial` is the state before any transition, and a state that is `floorless` is held to `rtol`
-    alone. `error` is a second estimate of the step's. A finite `retry` rejects the step for one that long. The rest holds if the step is
-    accepted: the new `peak` and `status`, the `limit` of the next step, the `shift` to subtract
-    from the time, and the step size to `restart` from.
+    alone. `error` is a second estimate of the step's. A finite `retry` rejects the step for one
+    that long. The rest holds if the step is accepted: the new `peak` and `status`, the `limit` of
+    the next step, the `shift` to subtract from the time, and the step size to `restart` from.
     """
 
     trial: State
@@ -190,6 +190,7 @@ class Controller(diffrax.AbstractStepSizeController):
         squared = _squared_norm(estimate.error + 0 * trial, weights) / (len(y) // (1 + self.probed))
         if advice is not None and advice.error is not None:
             squared += _squared_norm(advice.error, weights[: len(advice.error)]) / len(advice.error)
+        stepping = running & jnp.logical_not(_is_pending(progress))
         squared = jnp.where(_is_pending(progress), 0, squared)
         accepted, shortened = running & (squared <= 1), last
 
@@ -209,7 +210,7 @@ class Controller(diffrax.AbstractStepSizeController):
             accepted, progress = _advised(progress, advice, accepted)
             peak = jnp.append(advice.peak, peak[len(advice.peak) :])
         progress = progress._replace(peak=jnp.where(accepted, peak, progress.peak))
-        going_on = (h > 0) & ~(accepted & last) & (progress.status == SolveStatus.OK)
+        going_on = stepping & ~(accepted & last) & (progress.status == SolveStatus.OK)
         progress = self._give_up_if_hopeless(progress, estimate, weights, h, accepted, going_on)
         after = jnp.where(last, self.length, progress.elapsed + h)
         if advice is not None and advice.shift is not None:

@@ -96,7 +96,9 @@ class System:
     def is_reviewed(self) -> bool:
         """Whether its steps need `review`, besides error control."""
         survey = self.survey
-        return survey.switches or survey.saturates or survey.has_narrow_forcing or self.watches_floor
+        return (
+            survey.switches or survey.saturates or survey.has_narrow_forcing or self.watches_floor
+        )
 
     @property
     def has_regimes(self) -> bool:

@@ -43,8 +43,8 @@ def keep_sign(
 
     A saturating rate such as V y / (K + y) is nearly V on both sides of zero, so a step can cross
     zero with no error to show. But a state cannot go below zero if its slope there is not negative.
-    One that has done so by less than its tolerance is set to zero. And since such a rate changes only
-    near zero, a state that matters may fall by no more than `_MOST_FALL` in one step.
+    One that has done so by less than its tolerance is set to zero. And since such a rate changes
+    only near zero, a state that matters may fall by no more than `_MOST_FALL` in one step.
     """
     crossed = (y >= 0) & (trial < 0)
 
