@@ -267,3 +267,13 @@ def test_code_behind_a_callback_runs_once_a_node(method, square, key):
         ensemble = run(n)
         np.testing.assert_array_equal(ensemble.u, ensemble.x)
         assert len(rows) == n
+
+
+def test_other_first_attempts_work_or_say_what_to_do():
+    with pytest.raises(TypeError, match="function of x alone.*`When"):
+        uq.Switch(lambda t, y, x: y[0] > 2)
+    columns = [1, 1, 2, 3], [3] * 4, [1, 1.1, 2, 3]
+    with pytest.raises(ValueError, match="duplicate assays, head the columns ID, TIME and DV"):
+        uq.read_measurements(dict(zip(("id", "time", "conc"), columns, strict=True)))
+    summary = uq.read_measurements(dict(zip(("ID", "TIME", "DV"), columns, strict=True)))
+    np.testing.assert_allclose([summary.n[0], summary.mean[0]], [3, (1.05 + 2 + 3) / 3])

@@ -27,6 +27,8 @@ def keep_observations(
     items = {simplified(heading): heading for heading in table.headings}
     flags = [items[name] for name in ("evid", "mdv") if name in items]
     if not flags and "amt" not in items:
+        if {"id", "time", "dv"} <= items.keys():  # The same layout, with its doses left out.
+            table.doses_so_far = np.zeros(len(table.frame), int)
         return None
     columns = Columns(table, given)
     values = [name for role, name in named_columns(given) if role in ("value", "mean")]

@@ -66,6 +66,8 @@ def refuse_repeats(table: Table, groups: Groups, subject: str | None) -> None:
         )
         if table.doses_so_far is not None:
             advice += ". If they are two observables or two periods, pass `observable` or `arm`"
+        elif not summarised:
+            advice += ". If they are duplicate assays, head the columns ID, TIME and DV"
         raise ValueError(
             f"The table's {here} repeats {there}: both give "
             f"{groups.rows[groups.group[index]].label}"

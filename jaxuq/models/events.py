@@ -1,5 +1,7 @@
 """Doses, changes of regime and resets, as users describe them."""
 
+import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +25,18 @@ def as_interval(value: Any, name: str) -> float | None:
 
 
 def _as_time(value: Any, name: str) -> Any:
-    return value if callable(value) else as_times(value, name)
+    if not callable(value):
+        return as_times(value, name)
+    with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+        try:
+            inspect.signature(value).bind("x")
+        except TypeError:
+            raise TypeError(
+                f"`{name}` must be a number or a function of x alone. To change the state at a "
+                "threshold, use `When(trigger, then)`. To change the field there, write the "
+                "condition into it, as in `jnp.where(y[0] > 2, above, below)`."
+            ) from None
+    return value
 
 
 def _as_size(value: Any, name: str, times: Any) -> Any:
