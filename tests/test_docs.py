@@ -58,5 +58,19 @@ def test_the_demo_prints_a_summary_and_draws(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["jaxuq"])
     main()
-    assert "20 averages: converged" in capsys.readouterr().out
+    rows = [line.split() for line in capsys.readouterr().out.splitlines() if line[:2] == "c2"]
+    ((_, _, low, _, high, true, _, least, _, most, true_sd),) = rows
+    assert float(low) < float(true) < float(high) < 1.1 * float(low)
+    assert float(least) < float(true_sd) < float(most)
     assert (tmp_path / "jaxuq_demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_demo_solves_the_papers_problem_and_names_its_readouts(tmp_path, monkeypatch, capsys):
+    from jaxuq.__main__ import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["jaxuq", "--scenario", "B"])
+    main()
+    printed = capsys.readouterr().out
+    assert "20 averages: converged" in printed and "v3 at t = 10" in printed

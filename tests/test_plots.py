@@ -69,7 +69,7 @@ def test_new_figures(known):
 
     assert uq.plot.marginals(known, "rate").get_xlabel() == "rate"
     assert uq.plot.marginals(known, np.array([2, 0])).shape == (2,)
-    assert uq.plot.predictions(uq.load(CURRENT / "table.npz")).shape == (2,)
+    assert uq.plot.predictions(uq.load(CURRENT / "table.npz")).shape == (4,)
     plt.close("all")
 
 
@@ -81,20 +81,28 @@ def test_pairs_show_the_fit_over_the_prior(known):
     assert grid[1, 0].get_xscale() == "log" and not grid[0, 1].get_visible()
 
 
+def test_the_truth_is_drawn_beside_the_marginals(known):
+    rows = np.column_stack([np.linspace(0, 1, 50), np.full(50, 10), np.full(50, 50)])
+    first, second, _ = uq.plot.marginals(known, truth=rows, ax=axes(1, 3))
+    np.testing.assert_allclose(first.patches[-1].get_data().values, 1, atol=0.1)
+    assert lines(second, "truth")[0][0, 0] == 10
+
+
 @pytest.mark.parametrize("model", [cases.ARMS, None])
 def test_predictions_put_each_reading_on_its_own_curve(model):
     import pandas as pd
 
     fit = uq.load(CURRENT / "table.npz", model, check=False)
-    drug, other = uq.plot.predictions(fit, ax=axes(1, 2))
-    arms = [text.get_text() for text in drug.get_legend().get_texts()[:2]]
+    panels = [ax for ax in uq.plot.predictions(fit, ax=axes(2, 2)) if "ave" in ax.get_ylabel()]
     means = pd.DataFrame(cases.table()).groupby(["arm", "time"])["$ave$"].mean()
     x, weights = np.asarray(fit.ensemble.x), np.asarray(fit.weights)
-    for arm, data, curve in zip(arms, lines(other, "data"), lines(other, "fit"), strict=True):
-        np.testing.assert_allclose(data[-2:], means[arm].reset_index())
-        assert curve[:, 0].tolist() == [0.5, 1, 2][model is None :]
-        made = {"low": 1, "high": 3}[arm] * x[:, 1:] * -np.expm1(-x[:, :1] * curve[:, 0])
-        np.testing.assert_allclose(curve[:, 1], weights @ made)
+    assert sorted(ax.get_title() for ax in panels) == ["high", "low"]
+    for ax in panels:
+        arm, (data,), (curve,) = ax.get_title(), lines(ax, "data"), lines(ax, "fit")
+        np.testing.assert_allclose(data, means[arm].reset_index())
+        made = {"low": 1, "high": 3}[arm] * x[:, 1:] * -np.expm1(-x[:, :1] * data[:, 0])
+        np.testing.assert_allclose(np.interp(data[:, 0], *curve.T), weights @ made)
+    assert [len(lines(ax, "fit")) for ax in uq.plot.predictions(fit, ax=axes(1, 2))] == [2, 2]
     assert len(lines(uq.plot.predictions(fit, ax=(one := axes())), "fit")) == 4
     assert "$ave$, high" in shown_text(one)
 
@@ -104,8 +112,8 @@ def test_predictions_without_times(known):
     np.testing.assert_allclose(lines(mapped, "data"), [[[0, 0.9]]])
     np.testing.assert_allclose(lines(mapped, "fit")[0][:, 1], fit.predicted)
     spread = uq.plot.predictions(uq.load(CURRENT / "covariance.npz"), ax=axes())
-    bars = np.array(spread.containers[0].lines[2][0].get_segments())
-    np.testing.assert_allclose(np.ptp(bars[..., 1], axis=1), 2 * np.sqrt([0.1, 0.2]))
+    upper, lower = (lines(spread, f"data {side}SD")[0][:, 1] for side in "+-")
+    np.testing.assert_allclose(upper - lower, 2 * np.sqrt([0.1, 0.2]))
     band = uq.plot.predictions(known, level=0.5, ax=axes()).collections[0].get_segments()[0]
     np.testing.assert_allclose(band[:, 1], np.sqrt([0.25, 0.75]), atol=0.01)
 
@@ -178,6 +186,9 @@ def test_convergence():
         (lambda r: jax.jit(uq.plot.marginals)(r), "eager only"),
         (lambda r: uq.plot.pairs(r, ax=axes(2, 2)), r"need \(3, 3\)"),
         (lambda r: uq.plot.predictions(r, level=90), "`level`"),
+        (lambda r: uq.plot.histograms(r), "no single readings"),
+        (lambda r: uq.plot.estimates(r), "`fit_population`"),
+        (lambda r: uq.plot.marginals(r, truth=[1, 2]), "`truth`"),
         (lambda r: uq.plot.voronoi(r), "two inputs"),
         (lambda r: uq.plot.skewness(r, [0, 5]), "`outputs`"),
         (lambda r: uq.plot.convergence([1, 2], [1]), "`errors` has 1 rows"),

@@ -52,6 +52,9 @@ class Inversion(OnCells):
     exact_volumes: bool = eqx.field(static=True)
     gap: Float[Array, ""] | None = None
     noise_ratio: Float[Array, ""] | None = None
+    observed: Prior | Rows | None = None
+    noises: Float[Array, "2 q"] | None = None
+    """What was inverted, and its noise and relative noise, for plots to compare the result with."""
 
     @property
     def _exact_volumes(self) -> bool:
@@ -136,7 +139,7 @@ def invert(
     exact = isinstance(volumes, str) and volumes == "exact" and not is_traced(ensemble.ok)
     exact = exact and bool(np.asarray(ensemble.ok).all())
     gap = None if found is None or isinstance(observed, Prior) else found.gap
-    return Inversion(ensemble, weights, lost, exact, gap)  # pyright: ignore[reportArgumentType]
+    return Inversion(ensemble, weights, lost, exact, gap, observed=observed)  # pyright: ignore[reportArgumentType]
 
 
 def _with_noise(
@@ -155,10 +158,10 @@ def _with_noise(
         noises.append(require(sd >= 0, f"`{name}` must not be negative.", sd))
     max_lost = MAX_LOST if max_lost is None else float(as_scalar(max_lost, "max_lost"))
     nodes, *numbers = denoise(ensemble, y, noises, max_lost, _key(key, 3))
-    weights, lost, ratio = jax.tree.map(
-        lambda a: jax.device_put(np.asarray(a, nodes.u.dtype)), numbers
+    weights, lost, *others = jax.tree.map(
+        lambda a: jax.device_put(np.asarray(a, nodes.u.dtype)), [*numbers, y, np.array(noises)]
     )
-    return Inversion(nodes, weights, lost, False, None, ratio)  # pyright: ignore[reportArgumentType]
+    return Inversion(nodes, weights, lost, False, None, *others)  # pyright: ignore[reportArgumentType]
 
 
 def _key(key: Any, use: int) -> PRNGKeyArray:

@@ -22,6 +22,8 @@ ModelLike = Callable[[Float[Array, " d"]], Any]
 """What users may give as a model: a `Model`, or any JAX function of one input vector."""
 Driver = Callable[[Task], Runs]
 """Runs a task on all the rows of an ensemble. `u` may have more axes after that of the outputs."""
+Grid = Callable[[float, Any, Any], Any]
+"""Gives times to read a model at, from its start, its own times and those of its events."""
 
 
 class Model(eqx.Module):
@@ -50,6 +52,10 @@ class Model(eqx.Module):
 
     def named(self, times: int, observables: tuple[str, ...]) -> "Model":
         """This model with its outputs in order of time, for a `Labelled` that gives these names."""
+        return self
+
+    def at_more_times(self, grid: Grid) -> "Model":
+        """This model, read at the times from `grid` too, if it can be. Eager only."""
         return self
 
     def relative_error(self, dtype: Any) -> float:

@@ -14,7 +14,7 @@ from jaxuq._checks import as_strings, is_traced
 from jaxuq._compiled import jit
 from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.task import Runs
-from jaxuq.models.base import Driver, Function, Model, ModelLike, as_model, replaced
+from jaxuq.models.base import Driver, Function, Grid, Model, ModelLike, as_model, replaced
 from jaxuq.models.readouts import (
     Readouts,
     arm_name,
@@ -83,6 +83,21 @@ class Labelled(Model):
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts:
         return Readouts.grid(self.ts, self.observables)
 
+    def at_more_times(self, grid: Grid) -> Model:
+        """These times may be the inner model's in another unit, or from another origin."""
+        if not isinstance(inner := self._inner, Model) or self.ts is None:
+            return self
+        finer = inner.at_more_times(grid)
+        own, more = (getattr(model, "ts", None) for model in (inner, finer))
+        if own is None or more is None or not len(more) > len(own) == len(self.ts) > 1:
+            return self
+        ours, theirs = np.sort(self.ts), np.sort(own)
+        ts = ours[0] + (more - theirs[0]) * np.ptp(ours) / np.ptp(theirs)
+        if not np.allclose(ts[place := np.searchsorted(more, own)], self.ts):
+            return self
+        ts[place] = self.ts
+        return replaced(self, function=finer, ts=ts)
+
     @property
     def runnable(self) -> bool:
         return self.function is not None and super().runnable
@@ -125,6 +140,9 @@ class Arms(Model):
         u, statuses, backends, _ = zip(*runs, strict=True)
         backend = backends[0] if len(set(backends)) == 1 else None
         return Runs(*_join(u, statuses), backend), replaced(self, models=models)
+
+    def at_more_times(self, grid: Grid) -> "Arms":
+        return replaced(self, models=tuple(as_model(m).at_more_times(grid) for m in self.models))
 
     def readouts(self, x: jax.ShapeDtypeStruct | None = None) -> Readouts:
         tables = {arm: as_model(model).readouts(x) for arm, model in self.arms.items()}

@@ -8,6 +8,7 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxuq._checks import as_count, as_scalar, as_vector, is_traced, require
@@ -18,7 +19,7 @@ from jaxuq.engines.snapshot import Recorder, Traced, snapshot
 from jaxuq.engines.status import SolveStatus, explain
 from jaxuq.engines.task import ComposedTask, Runs, Task
 from jaxuq.engines.tolerances import is_attainable, rtol_in
-from jaxuq.models.base import Driver, Model, ModelLike, replaced
+from jaxuq.models.base import Driver, Grid, Model, ModelLike, replaced
 from jaxuq.models.describe import (
     VectorField,
     describe,
@@ -142,6 +143,12 @@ class ODEModel(Model):
         has_parts = self.observe is not None or not eqx.is_array(self.y0)
         unnamed = own is None and has_parts and times == self.ts.size
         return replaced(self, observables=observables) if unnamed else self
+
+    def at_more_times(self, grid: Grid) -> "ODEModel":
+        own, ts = self.schedule, np.asarray(self.ts)
+        t0, of_events = float(own.times.start[0]), np.delete(own.times.stop, own.readings)
+        ts = np.union1d(ts, grid(t0, ts, of_events))
+        return replaced(self, ts=ts, schedule=Schedule(t0, ts, own.events + own.moving, own.read))
 
     def relative_error(self, dtype: Any) -> float:
         return rtol_in(dtype, self.rtol)

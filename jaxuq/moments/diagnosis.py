@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxuq.data.matching import Row
 from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.moments.choose import Discrepancy, LamRule, most_chi2
@@ -11,6 +12,7 @@ from jaxuq.moments.status import Status
 from jaxuq.reference.family import LOOSE_SPREAD
 from jaxuq.reference.weighting import Reference
 from jaxuq.results.distribution import Distribution
+from jaxuq.results.readouts import readouts_of
 from jaxuq.results.report import Report, TextTable, describe_inputs, effective_nodes, few_nodes
 
 _MOST_NAMED = 5
@@ -122,7 +124,10 @@ def describe(
     target, residuals = terms.target, np.asarray(outcome.residuals)
     measured, errors = np.asarray(target.y), np.asarray(target.standard_errors)
     shown = np.sort(np.argsort(-np.abs(residuals), kind="stable")[:_MOST_ROWS])
-    labels, fitted = target.labels, measured + residuals * errors
+    labels, fitted = list(target.labels), measured + residuals * errors
+    if target.statistics is None and target.A is None:
+        for index, row in readouts_of(fit).items():
+            labels[index] = Row(*row, "").label
     rows = [
         (labels[i], f"{measured[i]:.4g}", f"{fitted[i]:.4g}", f"{residuals[i]:+.3g}") for i in shown
     ]

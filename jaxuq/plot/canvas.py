@@ -9,9 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from jaxuq._checks import as_count, as_scalar
+
 FIT = "C0"
 PRIOR = "0.6"
-MAX_PANELS = 64
+TRUTH = "C3"
+MAX_PANELS, MAX_BINS = 64, 10_000
 
 
 def new_axes(rows: int, columns: int, size: tuple[float, float]) -> np.ndarray:
@@ -56,6 +59,28 @@ def literal(name: Any) -> str:
     """A user's name, as a label that Matplotlib shows as it is written."""
     text = str(name).replace("$", r"\$") if mpl.rcParams["text.parse_math"] else str(name)
     return f" {text}" if text.startswith("_") else text  # Legends skip a leading underscore.
+
+
+def joined(*parts: str | None) -> str:
+    """Users' names as one label."""
+    return literal(", ".join(part for part in parts if part is not None))
+
+
+def of_arm(arm: str | None) -> str | None:
+    """A title, in which a bare number would say nothing."""
+    return f"arm {arm}" if arm and not any(map(str.isalpha, arm)) else arm
+
+
+def as_level(level: Any) -> float:
+    if not 0 < (level := float(as_scalar(level, "level"))) < 1:
+        raise ValueError(f"`level` must lie between 0 and 1, but is {level}.")
+    return level
+
+
+def as_bins(bins: Any) -> int | None:
+    if bins is not None and (bins := as_count(bins, "bins")) > MAX_BINS:
+        raise ValueError(f"`bins` is {bins:,}, and the limit is {MAX_BINS:,}.")
+    return bins
 
 
 def tick_logarithm(axis: Axis, lower: float, upper: float) -> None:

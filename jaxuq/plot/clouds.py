@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axis import Axis
 from matplotlib.ticker import MaxNLocator
 
-from jaxuq._checks import require_eager
+from jaxuq._checks import as_points, require_eager
 from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.plot.canvas import literal, tick_logarithm
 from jaxuq.population.learnt import Learnt
@@ -103,6 +103,11 @@ def as_inputs(result: Any, inputs: Any) -> list[int]:
                 f"{which!r}."
             )
     return [names.index(which) if isinstance(which, str) else int(which) for which in chosen]
+
+
+def as_truth(truth: Any, result: Distribution) -> np.ndarray | None:
+    """Rows of true inputs, from several or from one."""
+    return None if truth is None else np.array(as_points(truth, "truth", result.dim)[0], float)
 
 
 def is_single(inputs: Any) -> bool:

@@ -6,23 +6,34 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxuq._checks import as_count
-from jaxuq.plot.canvas import FIT, PRIOR, as_axes, new_axes, panels
-from jaxuq.plot.clouds import Cloud, Span, as_inputs, as_result, is_single, prior_cloud, span_of
+from jaxuq.plot.canvas import FIT, PRIOR, TRUTH, as_axes, as_bins, new_axes, panels
+from jaxuq.plot.clouds import (
+    Cloud,
+    Span,
+    as_inputs,
+    as_result,
+    as_truth,
+    is_single,
+    prior_cloud,
+    span_of,
+)
 from jaxuq.results.distribution import Distribution
 
 MAX_PAIRED = 10
-MAX_BINS = 10_000
 _DOTS = 2_000
+_TIGHT = {"handlelength": 1.2, "handletextpad": 0.4, "columnspacing": 0.8}
 
 
-def marginals(result: Distribution, inputs: Any = None, *, bins: Any = None, ax: Any = None) -> Any:
+def marginals(
+    result: Distribution, inputs: Any = None, *, bins: Any = None, truth: Any = None, ax: Any = None
+) -> Any:
     """Draw each input's density over its prior's. On a log axis the density is per decade.
 
     Args:
         result: A fit or an inversion.
         inputs: Names or positions; by default, all of them.
         bins: Bins across each panel. By default they follow the effective sample size.
+        truth: True inputs to draw beside the result, as in a simulated study: a point, or rows.
         ax: An array with axes for each input.
 
     Returns:
@@ -30,15 +41,16 @@ def marginals(result: Distribution, inputs: Any = None, *, bins: Any = None, ax:
     """
     result = as_result(result, "marginals")
     indices = as_inputs(result, inputs)
-    if bins is not None and (bins := as_count(bins, "bins")) > MAX_BINS:
-        raise ValueError(f"`bins` is {bins:,}, and the limit is {MAX_BINS:,}.")
+    bins, truth = as_bins(bins), as_truth(truth, result)
     axes = panels(ax, len(indices), "`inputs`")
     fit, prior = Cloud.of(result.ensemble.x, result.weights), prior_cloud(result.ensemble)
     for one, index in zip(axes, indices, strict=True):
         span = span_of(result.ensemble, index, fit, prior)
         _histograms(one, span, fit, prior, bins)
+        if truth is not None:
+            _truth(one, span, truth[:, index])
         one.set_ylabel("density per decade" if span.log else "density")
-    axes[0].legend(loc="upper center", ncols=2, frameon=False, fontsize="small")
+    axes[0].legend(loc="upper center", ncols=3, frameon=False, fontsize="small", **_TIGHT)
     return axes[0] if is_single(inputs) else axes
 
 
@@ -90,6 +102,24 @@ def _histograms(ax: Axes, span: Span, fit: Cloud, prior: Cloud, bins: int | None
     ax.stairs(before, edges, baseline=None, color="0.3", linestyle="--", label="prior")
     span.apply(ax.xaxis)
     ax.set_ylim(0, 1.22 * max(after.max(), before.max()))
+
+
+def _truth(ax: Axes, span: Span, values: np.ndarray) -> None:
+    """A line at one true value, or a histogram of several."""
+    style: dict[str, Any] = {"color": TRUTH, "linewidth": 1.6, "label": "truth", "gid": "truth"}
+    shown = values[values > 0] if span.log else values
+    if not shown.size:
+        return
+    ax.set_xlim(min(span.lower, shown.min()), max(span.upper, shown.max()))
+    if not np.ptp(shown):
+        ax.axvline(shown[0], ymax=0.82, clip_on=False, zorder=3, **style)
+        return
+    scaled = np.log10(shown) if span.log else shown
+    density, edges = np.histogram(
+        scaled, min(int(1.5 * len(values) ** (1 / 3)) + 1, 50), density=True
+    )
+    ax.stairs(density, 10**edges if span.log else edges, **style)
+    ax.set_ylim(0, max(ax.get_ylim()[1], 1.22 * density.max()))
 
 
 def _dots(ax: Axes, across: Span, up: Span, fit: Cloud, prior: Cloud) -> None:

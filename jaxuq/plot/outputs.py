@@ -1,148 +1,243 @@
-"""The outputs of the fitted population, against the data."""
+"""The visual predictive check: what the fitted population would read, against the data."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
+from scipy.interpolate import PchipInterpolator
 
-from jaxuq._checks import as_scalar
-from jaxuq.data.summary import Summary
 from jaxuq.models.readouts import Readout
-from jaxuq.moments.result import MomentFit
-from jaxuq.moments.target import Covariance, Target
-from jaxuq.plot.canvas import as_axes, literal, panels
-from jaxuq.plot.clouds import Cloud, as_result
-from jaxuq.population.result import Population
+from jaxuq.plot.canvas import (
+    FIT,
+    as_axes,
+    as_level,
+    joined,
+    new_axes,
+    of_arm,
+    panels,
+    tick_logarithm,
+)
+from jaxuq.plot.clouds import as_result
+from jaxuq.plot.legends import LIMIT, add_legends, line_style, mark_style
+from jaxuq.plot.measured import Data, data_of
+from jaxuq.plot.series import Series, Track, labels_of, over_time, side_by_side
+from jaxuq.plot.snapshots import MOST_BY_DEFAULT, histograms
 from jaxuq.results.distribution import Distribution
-from jaxuq.results.readouts import readouts_of
 
-_MOST_NAMED = 30
-_OUTER, _INNER = 0.13, 0.22
-
-
-class _Numbers(NamedTuple):
-    """One value for each output, NaN where there is none."""
-
-    prior: np.ndarray
-    mean: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
-    sd: np.ndarray
-    data: np.ndarray
-    data_error: np.ndarray
-    data_sd: np.ndarray
-
-    def at(self, indices: list[int]) -> "_Numbers":
-        return _Numbers(*(values[indices] for values in self))
+_MOST_NAMED, _MOST_DOTS, _FEWEST_FOR_A_HISTOGRAM = 30, 200, 20
+_SIZE, _MOST_COLUMNS = (4.4, 3.3), 4
+# The axis is logarithmic if the data span this factor. It then reaches this far beyond them.
+_SPAN_FOR_LOG, _BEYOND_DATA = 50, 30
 
 
-def predictions(fit: Distribution, *, level: Any = 0.9, ax: Any = None) -> Any:
-    """Draw the population's outputs against the data, over time if the model or table has times.
+def predictions(
+    fit: Distribution,
+    *,
+    level: Any = 0.9,
+    log: bool | None = None,
+    model: Any = None,
+    ax: Any = None,
+) -> Any:
+    """Draw a visual predictive check, with a panel for each arm and observable.
 
-    The line is the fitted mean, and the pale band holds the central `level` of the population.
-    Where spreads were measured, the darker band is the fitted mean ± SD with the assay's noise, to
-    compare with the data's thin bars. Thick bars are standard errors.
+    Lines are statistics of the readings that the fitted population would give, with the assay's
+    noise. Marks are the same statistics of the data, with confidence intervals: percentiles if
+    there are enough single readings, and otherwise those that the table gave. Single readings with
+    no course in time are drawn by `histograms`.
 
     Args:
-        fit: A moment fit or a population. Any other result is drawn without data.
-        level: The share of the population in the pale band.
-        ax: One set of axes for everything, or an array with one for each observable.
+        fit: A population, a moment fit or an inversion.
+        level: The share of readings in the band, and the confidence level of the intervals.
+        log: Whether the axis of values is logarithmic. By default it is if the data span decades.
+        model: The same model at more times. An `ODEModel` is solved at more by itself, but any
+            other is known only at its own times, and is interpolated between them.
+        ax: An array with axes for each panel, or for each observable; or one set for everything.
 
     Returns:
         The axes: one set, or a vector if there are several.
     """
-    fit = as_result(fit, "predictions", "fit")
-    if not 0 < (level := float(as_scalar(level, "level"))) < 1:
-        raise ValueError(f"`level` must lie between 0 and 1, but is {level}.")
-    target = fit.terms.target if isinstance(fit, MomentFit) else None
-    if isinstance(fit, Population):
-        target = Target(fit.data.target, fit.data.sigma, None, fit.data)
-    numbers = _numbers(fit, target, level)
-    readouts = _readouts(fit, target, len(numbers.mean))
+    fit, level = as_result(fit, "predictions", "fit"), as_level(level)
+    data = data_of(fit, level)
+    readouts = labels_of(fit, data)
+    if model is None and _is_snapshot(data, readouts, ax):
+        return histograms(fit, log=log, ax=ax)
     timed = all(readout.time is not None for readout in readouts.values())
-    names = list(dict.fromkeys(readout.name for readout in readouts.values()))
-    together = not timed or (ax is not None and as_axes(ax).size == 1)
-    groups = [names] if together else [[name] for name in names]
-    axes = panels(ax, len(groups), "observables", (5.2, 3.8))
+    if timed:
+        series = over_time(fit, data, readouts, level, model)
+    else:
+        series = [side_by_side(fit, data, sorted(readouts), level)]
+    axes, groups = _arranged(series, ax)
     for one, group in zip(axes, groups, strict=True):
-        shown = {index: readout for index, readout in readouts.items() if readout.name in group}
-        series = (_over_time if timed else _side_by_side)(one, shown, numbers)
-        _add_prior_to_view(one, numbers.at(list(shown)))
-        if handles := series + (_key(numbers, level, timed) if one is axes[0] else []):
-            columns = 1 + len(handles) // 8
-            one.legend(handles=handles, edgecolor="none", fontsize="small", ncols=columns)
+        # The arms of one observable get the same kind of axis.
+        alike = [each for each in series if each.name in {member.name for member in group}]
+        logarithmic = _spans_decades(alike) if log is None else log
+        _panel(one, group, timed, _view(alike if logarithmic else group, logarithmic), logarithmic)
+        if not timed:
+            _name_outputs(one, readouts)
+    add_legends(axes, groups, level, timed, own_figure=ax is None)
     return axes[0] if len(axes) == 1 else axes
 
 
-def _numbers(fit: Distribution, target: Target | None, level: float) -> _Numbers:
-    ensemble = fit.ensemble
-    values = np.asarray(ensemble.x if target is not None and target.of_inputs else ensemble.filled)
-    if target is not None and target.A is not None:
-        values = values @ np.asarray(target.A).T
-    cloud, prior = Cloud.of(values, fit.weights), Cloud.of(values, ensemble.weights)
-    size, tails = values.shape[1], [(1 - level) / 2, (1 + level) / 2]
-    low, high = np.transpose([cloud.quantile(tails, column) for column in range(size)])
-    readings, noise = cloud.rows.copy(), np.zeros(size)
-    data, error, spread = np.full((3, size), np.nan)
-    if target is not None:
-        statistics, measured = target.statistics, np.arange(size)
-        if isinstance(statistics, Summary):
-            measured = np.asarray(statistics.readout)[: statistics.mean.size]
-            true: Any = readings[:, measured]
-            readings[:, measured], variance = statistics.assay.moments(true)
-            noise[measured] = cloud.weights @ np.asarray(variance)
-            sd = np.asarray(statistics.sd)
-            spread[measured] = np.where(sd > 0, sd, np.nan)
-        elif isinstance(statistics, Covariance):
-            spread = np.sqrt(np.diag(statistics.cov))
-        data[measured] = np.asarray(target.y)[: len(measured)]
-        if target.sigma is not None:
-            error[measured] = np.asarray(target.standard_errors)[: len(measured)]
-    mean = cloud.weights @ readings
-    sd = np.sqrt(cloud.weights @ (readings - mean) ** 2 + noise)
-    sd = sd if np.isfinite(spread).any() else np.full(size, np.nan)
-    # A population's nodes are not the prior's.
-    before = np.full(size, np.nan) if isinstance(fit, Population) else prior.weights @ prior.rows
-    return _Numbers(before, mean, low, high, sd, data, error, spread)
+def _is_snapshot(data: Data, readouts: dict[int, Readout], ax: Any) -> bool:
+    room = MOST_BY_DEFAULT if ax is None else as_axes(ax).size
+    sizes = [0 if each.readings is None else len(each.readings) for each in data.measured]
+    times = {readouts[each.output].time for each in data.measured}
+    return 0 < len(sizes) <= room and min(sizes) >= _FEWEST_FOR_A_HISTOGRAM and len(times) == 1
 
 
-def _readouts(fit: Distribution, target: Target | None, size: int) -> dict[int, Readout]:
-    plain = dict.fromkeys(range(size), Readout())
-    if target is not None and target.A is not None:
-        return plain
-    if target is not None and target.of_inputs:
-        return {index: Readout(name=name) for index, name in enumerate(fit.names)}
-    return readouts_of(fit) or plain
+def _arranged(series: list[Series], ax: Any) -> tuple[np.ndarray, list[list[Series]]]:
+    """The axes, and the curves on each. A new figure has a row for each observable, if it can."""
+    names = list(dict.fromkeys(each.name for each in series))
+    by_name = [[each for each in series if each.name == name] for name in names]
+    apart = [[each] for group in by_name for each in group]
+    if ax is not None:
+        size = as_axes(ax).size
+        groups = apart if size >= len(apart) else by_name if size > 1 else [series]
+        return panels(ax, len(groups), "observables"), groups
+    arms = {len(group) for group in by_name}
+    if len(arms) == 1 and 1 < min(arms) <= _MOST_COLUMNS and len(names) <= 8:
+        return new_axes(len(names), min(arms), _SIZE).ravel(), apart
+    size = _SIZE if len(series) > 1 else (6.4, 4.4)
+    return panels(None, len(apart), "arms and observables", size), apart
 
 
-def _over_time(ax: Axes, readouts: dict[int, Readout], numbers: _Numbers) -> list[Any]:
-    """Draw one curve for each observable and arm, and give their legend entries."""
-    series: dict[tuple[str | None, str | None], list[tuple[Any, int]]] = {}
-    for index, (arm, time, name) in readouts.items():
-        series.setdefault((name, arm), []).append((time, index))
-    names, handles = {name for name, _ in series}, []
-    for number, ((name, arm), members) in enumerate(series.items()):
-        times, indices = zip(*sorted(members), strict=True)
-        line = _draw(ax, np.array(times), numbers.at(list(indices)), f"C{number}", len(times) > 1)
-        if label := _join(name if len(names) > 1 else None, arm):
-            line.set_label(label)
-            handles.append(line)
-    times = np.unique([readout.time or 0.0 for readout in readouts.values()])
-    if times[0] > 0 and times[-1] > 1e3 * times[0]:
-        ax.set_xscale("log")
-    ax.set(xlabel="time", ylabel=(_join(*names) if len(names) == 1 else "") or "output")
-    return handles
+def _data_values(series: list[Series], tracks: slice = slice(None)) -> np.ndarray:
+    """The measured statistics, or the model's centre if there are none."""
+    values = np.concatenate([t.data[0] for each in series for t in each.tracks[tracks]])
+    values = values[np.isfinite(values)]
+    return values if values.size else np.concatenate([each.tracks[0].model for each in series])
 
 
-def _side_by_side(ax: Axes, readouts: dict[int, Readout], numbers: _Numbers) -> list[Any]:
-    """Draw outputs that have no times, in order."""
+def _spans_decades(series: list[Series]) -> bool:
+    """Judged by the centres, since a mean less its SD may be near zero by chance."""
+    values = _data_values(series, slice(1))
+    positive = values[values > 0]
+    mostly = len(positive) > len(values) / 2 and values.min() > -0.01 * values.max()
+    return bool(mostly and positive.max() >= _SPAN_FOR_LOG * positive.min())
+
+
+def _view(series: list[Series], log: bool) -> tuple[float, float]:
+    """The limits of the axis of values. They hold the data, and the band as far as is useful."""
+    data = [_data_values(series), *(t.data[1:].ravel() for s in series for t in s.tracks[:1])]
+    data += [m.readings for s in series for m in s.measured if m.readings is not None]
+    outer = [t.data[1:].ravel() for s in series for t in s.tracks] + [
+        s.band.ravel() for s in series
+    ]
+    if not log:
+        values = np.concatenate([*data, *outer, *(t.model for s in series for t in s.tracks)])
+        low, high = np.nanmin(values), np.nanmax(values)
+        margin = 0.05 * (high - low or abs(high) or 1)
+        return low - margin, high + margin
+    centres, shown = _data_values(series, slice(1)), np.concatenate(data)
+    if not np.any(centres > 0):
+        raise ValueError("`log` needs positive values, and there are none.")
+    # Before the first reading a curve may rise from zero, which no log axis can show.
+    lows = [np.interp(s.at[s.tracks[0].data[0] > 0], s.x, s.band[0]) for s in series]
+    lows = np.concatenate([shown, *lows])
+    low = max(lows[lows > 0].min(), centres[centres > 0].min() / _BEYOND_DATA)
+    high = np.nanmax(np.concatenate([shown, *outer]))
+    margin = (high / low) ** 0.05 * 1.01
+    return low / margin, high * margin
+
+
+def _panel(
+    ax: Axes, group: list[Series], timed: bool, view: tuple[float, float], log: bool
+) -> None:
+    for number, series in enumerate(group):
+        colour = FIT if len(group) == 1 else f"C{number}"
+        ink = "black" if len(group) == 1 else colour
+        (_curves if timed and len(series.x) > 1 else _bars)(ax, series, colour)
+        _readings(ax, series, ink)
+        for track in series.tracks:
+            _marks(ax, series.at, track, track is series.tracks[0], ink)
+        for limit in filter(np.isfinite, series.limits):
+            ax.axhline(limit, gid="limit", **LIMIT)
+    ax.set(yscale="log" if log else "linear", ylim=view)
+    if log:
+        tick_logarithm(ax.yaxis, *view)
+    names, arms = ({getattr(each, part) for each in group} for part in ("name", "arm"))
+    ax.set_ylabel((joined(*names) if len(names) == 1 else "") or ("output" if timed else "value"))
+    if len(arms) == 1:
+        ax.set_title(joined(of_arm(*arms)), fontsize="medium")
+    if timed:
+        ax.set_xlabel("time")
+        times = np.concatenate([each.at if len(each.at) else each.x for each in group])
+        if times.min() > 0 and times.max() > 1e3 * times.min():
+            ax.set(xscale="log", xlim=(times.min() / 1.5, times.max() * 1.5))
+
+
+def _smooth(x: np.ndarray, y: np.ndarray, dense: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Between sparse times: the cubic that adds no peak, in logarithms where that can be."""
+    x, first = np.unique(x, return_index=True)
+    y = y[..., first]
+    if dense or len(x) < 3:
+        return x, y
+    fine = np.interp(np.arange(12 * len(x) - 11) / 12, np.arange(len(x)), x)
+    values = PchipInterpolator(x, y, axis=-1)(fine)
+    # A curve may start from zero, and decay exponentially later.
+    start = np.flatnonzero(np.any(np.atleast_2d(y) <= 0, 0)).max(initial=-1) + 1
+    if len(x) - start > 2:
+        later = fine >= x[start]
+        logs = PchipInterpolator(x[start:], np.log(y[..., start:]), axis=-1)(fine[later])
+        values[..., later] = np.exp(logs)
+    return fine, values
+
+
+def _curves(ax: Axes, series: Series, colour: str) -> None:
+    x, (low, high) = _smooth(series.x, series.band, series.dense)
+    ax.fill_between(x, low, high, color=colour, alpha=0.16, linewidth=0, gid="band")
+    for track in series.tracks:
+        central = track is series.tracks[0]
+        style: dict[str, Any] = line_style(central) | {
+            "gid": "fit" if central else f"fit {track.name}"
+        }
+        ax.plot(*_smooth(series.x, track.model, series.dense), color=colour, **style)
+    if series.prior is not None:
+        prior = _smooth(series.prior[0], series.prior[1], False)
+        ax.plot(*prior, color=colour, alpha=0.7, lw=1.2, ls=":", gid="prior")
+
+
+def _bars(ax: Axes, series: Series, colour: str) -> None:
+    """For outputs that are not joined in time."""
+    ax.vlines(series.x, *series.band, color=colour, alpha=0.25, linewidth=16, gid="band")
+    for track in series.tracks:
+        style: dict[str, Any] = {"mew": 2, "gid": "fit"} if track is series.tracks[0] else {}
+        ax.plot(series.x, track.model, "_", color=colour, ms=16, **style)
+    if series.prior is not None:
+        ax.plot(*series.prior, "x", color=colour, alpha=0.7, gid="prior")
+
+
+def _readings(ax: Axes, series: Series, ink: str) -> None:
+    rng, dots = np.random.default_rng(0), []
+    # Dots are spread a little sideways, so that they do not hide each other or the marks.
+    gaps = np.diff(np.unique(series.at))
+    width = min(0.012 * np.ptp(series.x), 0.3 * gaps.min()) if gaps.size else 0
+    for time, each in zip(series.at, series.measured, strict=True):
+        if each.readings is not None and not each.drawn:
+            shown = rng.permutation(each.readings)[:_MOST_DOTS]
+            dots.append([time + width * rng.uniform(-1, 1, len(shown)), shown])
+    if dots:
+        colour = "0.45" if ink == "black" else ink
+        x, y = np.hstack(dots)
+        ax.scatter(x, y, 6, colour, alpha=0.35, linewidths=0, gid="readings")
+
+
+def _marks(ax: Axes, x: np.ndarray, track: Track, central: bool, ink: str) -> None:
+    value, low, high = track.data
+    if np.isfinite(low).any():
+        ax.vlines(x, low, high, color=ink, linewidth=1.2 if central else 0.7, zorder=3)
+    if np.isfinite(value).any():
+        style: dict[str, Any] = mark_style(central, ink) | {
+            "gid": "data" if central else f"data {track.name}"
+        }
+        ax.plot(x, value, zorder=4 + central, **style)
+
+
+def _name_outputs(ax: Axes, readouts: dict[int, Readout]) -> None:
     indices = sorted(readouts)
-    _draw(ax, np.array(indices), numbers.at(indices), "C0", False)
     labels = [
-        _join(name, arm, None if time is None else f"t = {time:g}")
+        joined(name, arm, None if time is None else f"t = {time:g}")
         for arm, time, name in map(readouts.__getitem__, indices)
     ]
     if all(labels) and len(labels) <= _MOST_NAMED:
@@ -150,58 +245,4 @@ def _side_by_side(ax: Axes, readouts: dict[int, Readout], numbers: _Numbers) -> 
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         ax.set_xlabel("readout")
-    ax.set(xlim=(indices[0] - 0.6, indices[-1] + 0.6), ylabel="value")
-    return []
-
-
-def _draw(ax: Axes, x: np.ndarray, at: _Numbers, colour: str, joined: bool) -> Line2D:
-    bands = [(at.low, at.high, _OUTER)]
-    if np.isfinite(at.sd).any():
-        bands.append((at.mean - at.sd, at.mean + at.sd, _INNER))
-    for low, high, alpha in bands:
-        if joined:
-            ax.fill_between(x, low, high, color=colour, alpha=alpha, linewidth=0)
-        else:
-            ax.vlines(x, low, high, color=colour, alpha=1.5 * alpha, linewidth=12)
-    apart: dict[str, Any] = {"linestyle": "none", "marker": "_", "markersize": 14}
-    style = {} if joined else apart
-    (line,) = ax.plot(x, at.mean, color=colour, gid="fit", **style)
-    # Added as an artist, so that a far-off prior does not set the limits.
-    ax.add_artist(Line2D(x, at.prior, color=colour, alpha=0.7, gid="prior", **_prior_style(joined)))
-    for bars, width, caps in ((at.data_sd, 0.8, 2.5), (at.data_error, 2.5, 0)):
-        if (known := np.isfinite(bars)).any():
-            centres = x[known], at.data[known]
-            ax.errorbar(*centres, bars[known], fmt="none", c=colour, lw=width, capsize=caps)
-    if np.isfinite(at.data).any():
-        ax.plot(x, at.data, "o", color=colour, mec="black", mew=0.7, ms=4.5, gid="data")
-    return line
-
-
-def _prior_style(joined: bool) -> dict[str, Any]:
-    return {"linestyle": ":"} if joined else {"linestyle": "none", "marker": "x"}
-
-
-def _add_prior_to_view(ax: Axes, at: _Numbers) -> None:
-    """Show as much of the prior's mean as leaves the fit over half of the height."""
-    low, high = np.nanmin([at.low, at.data]), np.nanmax([at.high, at.data])
-    near = np.abs(at.prior - (low + high) / 2) <= high - low
-    x = np.full(near.sum(), ax.dataLim.x0)
-    ax.update_datalim(np.column_stack([x, at.prior[near]]), updatex=False)
-    ax.autoscale_view()
-
-
-def _key(numbers: _Numbers, level: float, joined: bool) -> list[Any]:
-    data = "data" + " ± s.e." * bool(np.isfinite(numbers.data_error).any())
-    data += ", ± SD" * bool(np.isfinite(numbers.data_sd).any())
-    entries = [
-        (numbers.data, Line2D([], [], color="0.3", marker="o", ms=4.5, ls="none", label=data)),
-        (numbers.mean, Line2D([], [], color="0.3", label="fitted mean")),
-        (numbers.sd, Patch(color="0.3", alpha=_OUTER + _INNER, lw=0, label="fitted ± SD")),
-        (numbers.low, Patch(color="0.3", alpha=_OUTER, lw=0, label=f"{100 * level:.4g}% of fit")),
-        (numbers.prior, Line2D([], [], color="0.3", label="prior mean", **_prior_style(joined))),
-    ]
-    return [handle for values, handle in entries if np.isfinite(values).any()]
-
-
-def _join(*parts: str | None) -> str:
-    return literal(", ".join(part for part in parts if part is not None))
+    ax.set_xlim(indices[0] - 0.6, indices[-1] + 0.6)

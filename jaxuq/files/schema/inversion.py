@@ -15,6 +15,8 @@ KINDS = {
         exact_volumes="exact_volumes",
         gap=Entry("gap", default=None),
         noise_ratio=Entry("noise_ratio", default=None),
+        observed=Entry("observed", default=None, stand_in=UnsavedPrior.of),
+        noises=Entry("noises", default=None),
     ),
     "DensityRatio": Fields(
         DensityRatio,
