@@ -15,6 +15,7 @@ plugins:
               warnings: false
 nav:
   - Which method to use: index.md
+  - Tutorial: tutorial.md
   - Models: models.md
   - Reaction networks: reactions.md
   - Simulators that are not JAX: simulators.md

@@ -57,7 +57,7 @@ def code_of(name):
     """What `load` needs beside the file."""
     if name == "own_code":
         return {"model": plane, "prior": disc(), "loss": Doubled(), "constraint": Positive()}
-    if name in ("priors", "inversion"):
+    if name in ("priors", "inversion", "emulated"):
         return {}
     return {"model": ARMS if name in ("table", "selected", "learnt", "population") else plane}
 
@@ -104,6 +104,7 @@ def build():
         "learnt": uq.fit_moments(nodes(rates, ARMS), summary),
         "population": uq.fit_population(ARMS, rates, summary, key=key, shared="size"),
         "selected": nodes(rates, ARMS).select([7, 0]),
+        "emulated": nodes(rates, uq.emulate(uq.push_forward(ARMS, rates, 24, key=key))),
         "fixed_input": nodes(uq.Product(a=uq.Box(0.0, 1.0), b=0.5)),
         "covariance": uq.fit_moments(
             square, moments, sigma=0.02, lam=uq.TargetESS(200), regulariser="entropy"

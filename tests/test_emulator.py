@@ -85,6 +85,7 @@ def test_the_likelihoods_gradient_agrees_with_differences():
     assert change / 2 == pytest.approx(np.vdot(cost(variances)[1], step), rel=0.1)
 
 
+@pytest.mark.slow
 def test_it_is_a_jax_model_with_the_simulators_derivatives(good):
     slopes = np.stack([-TS * TYPICAL[1], 1 + 0 * TS], 1) * np.exp(-TYPICAL[0] * TS)[:, None]
     np.testing.assert_allclose(jax.jit(jax.jacrev(good))(TYPICAL), slopes, atol=2e-3)
@@ -92,6 +93,7 @@ def test_it_is_a_jax_model_with_the_simulators_derivatives(good):
     assert "drug at t = 8" in str(good) and "rate from 0.05 to 2" in str(good)
 
 
+@pytest.mark.slow
 def test_it_has_no_outputs_where_it_knows_nothing(key):
     def crashes(x):
         lone = np.isin(np.arange(len(x)), np.argmin(abs(x[:, :2] - 0.3).sum(1)))
@@ -105,6 +107,7 @@ def test_it_has_no_outputs_where_it_knows_nothing(key):
         uq.push_forward(emulator, x)
 
 
+@pytest.mark.slow
 def test_it_saves_alone_and_inside_an_ensemble(good, tmp_path, key):
     uq.save(tmp_path / "emulator.npz", good)
     assert eqx.tree_equal(uq.load(tmp_path / "emulator.npz"), good)
@@ -124,6 +127,7 @@ def test_it_saves_alone_and_inside_an_ensemble(good, tmp_path, key):
         lambda model, nodes: uq.density_ratio(nodes.select([0]), data().mean[0] + np.arange(3) / 9),
     ],
 )
+@pytest.mark.slow
 def test_fits_refuse_a_poor_emulator(fit, good, key):
     poor = with_error(good, 0.2)
     with pytest.raises(ValueError, match="emulator is too poor"):

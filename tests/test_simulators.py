@@ -179,8 +179,17 @@ def test_a_later_call_points_to_runs_that_were_left(square, key, threads):
 
     with pytest.raises(ValueError, match="as many outputs") as caught:
         uq.push_forward(half, square, 8, key=key, executor=threads)
-    with pytest.warns(RuntimeWarning, match=re.escape(kept_in(caught.value))):
-        uq.push_forward(np.sqrt, square, 8, key=key, executor=threads)
+    with (
+        pytest.warns(RuntimeWarning, match=re.escape(kept_in(caught.value))),
+        pytest.raises(ValueError, match="as many outputs"),
+    ):
+        uq.push_forward(half, square, 8, key=key, executor=threads)
+
+
+def test_it_runs_without_a_cache_folder(square, key, threads, tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("a file in the way")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert_right(uq.push_forward(fills, square, 8, key=key, executor=threads))
 
 
 def fills(x):

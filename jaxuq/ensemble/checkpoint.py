@@ -4,11 +4,13 @@ It has a line of JSON for each run, after one that marks the format. A line is w
 if the machine goes down, cut short, and a line that was cut short is skipped.
 """
 
+import contextlib
 import functools
 import hashlib
 import inspect
 import json
 import os
+import tempfile
 import threading
 import time
 import uuid
@@ -38,13 +40,13 @@ class Run(NamedTuple):
 class Checkpoint:
     """The user's file, or else one in the cache folder, which lasts until its call succeeds."""
 
-    def __init__(self, path: Any, x: np.ndarray) -> None:
+    def __init__(self, path: Any, call: bytes) -> None:
         if not isinstance(path, str | os.PathLike | None):
             raise TypeError(f"`checkpoint` must be a path, but is a {type(path).__name__}.")
         self.temporary, self.runs = path is None, 0
         self._lock, self._synced = threading.Lock(), time.monotonic()
         try:
-            self.path = _new_path(x) if path is None else Path(path).expanduser()
+            self.path = _new_path(call) if path is None else Path(path).expanduser()
             self._begin()
         except OSError as error:
             error.add_note("Finished runs are kept in that file. Give another as `checkpoint`.")
@@ -101,22 +103,25 @@ class Checkpoint:
             )
 
 
-def _new_path(x: np.ndarray) -> Path:
-    """Its name starts with a hash of the nodes, so that a later call can point to it."""
-    folder, nodes = directory() / "runs", hashlib.sha256(x.tobytes()).hexdigest()[:16]
-    directory().mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.mkdir(exist_ok=True)
+def _new_path(call: bytes) -> Path:
+    """Its name starts with a hash of the call's nodes and code, so that a repeat can find it."""
+    folder, name = directory() / "runs", hashlib.sha256(call).hexdigest()[:16]
+    with contextlib.suppress(OSError):
+        directory().mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        folder = Path(tempfile.mkdtemp(prefix="jaxuq-"))
     # Only the user knows whether a program behind the function has changed since.
-    left = {path: path.stat().st_size for path in folder.glob(f"{nodes}-*.jsonl")}
+    left = {path: path.stat().st_size for path in folder.glob(f"{name}-*.jsonl")}
     if max(left.values(), default=0) > len(_HEADER):
         warnings.warn(
-            "A call on these nodes was cut short, and its finished runs were kept. If the model is "
-            f"the same, stop and pass `checkpoint={str(max(left, key=left.__getitem__))!r}` to use "
+            "A call like this was cut short, and its finished runs were kept. If the model is the "
+            f"same, stop and pass `checkpoint={str(max(left, key=left.__getitem__))!r}` to use "
             "them. Otherwise delete that file.",
             RuntimeWarning,
             stacklevel=5,
         )
-    return folder / f"{nodes}-{uuid.uuid4().hex[:8]}.jsonl"
+    return folder / f"{name}-{uuid.uuid4().hex[:8]}.jsonl"
 
 
 def code_digest(function: Any) -> str:

@@ -86,7 +86,8 @@ def simulate(
     x, simulators = np.asarray(x, float), _simulators(model, "")
     nodes = np.flatnonzero(np.isfinite(x).all(1)).tolist()
     jobs = [Job(simulator, node, x[node]) for node in nodes for simulator in simulators]
-    with Checkpoint(path, x) as checkpoint:
+    call = x.tobytes() + "".join(simulator.code for simulator in simulators).encode()
+    with Checkpoint(path, call) as checkpoint:
         runs = _Runs(len(x), len(x) - len(nodes), max_dropped)
         jobs = _resume(jobs, checkpoint, executor, runs)
         with (
