@@ -1,9 +1,12 @@
 """Time one call, and describe the result as a row of a table."""
 
+import os
 import resource
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,6 +52,14 @@ def measure(
         times.append(_timed(call)[0])
     peak = _peak_memory_mb()
     return Row(case, who, statistics.median(times) * scale, first * scale, score, peak, note)
+
+
+@contextmanager
+def empty_kernel_cache() -> Iterator[None]:
+    """So that a first call includes compiling the fused kernel."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(JAXUQ_CACHE_DIR=folder, CUPY_CACHE_DIR=folder)
+        yield
 
 
 def skipped(case: str, who: str, why: str) -> Row:

@@ -198,4 +198,43 @@ def brusselator() -> Case:
     return Case("Brusselator", field, loops, y0, ts, [12, 37], prior, 1_000, True, held_out=True)
 
 
+def repressilator() -> Case:
+    """Three genes that repress each other in a ring, each with its mRNA and protein."""
+
+    def field(t: Any, y: Array, x: Array) -> Array:
+        (messages, proteins), (strength, leak, decay, hill) = y.reshape(2, 3), x
+        made = strength / (1 + jnp.roll(proteins, 1) ** hill) + leak
+        return jnp.concatenate([made - messages, decay * (messages - proteins)])
+
+    def loops(t: Any, y: Any, dy: Any, x: Any) -> None:
+        for i in range(3):
+            dy[i] = x[0] / (1 + y[3 + (i + 2) % 3] ** x[3]) + x[1] - y[i]
+            dy[3 + i] = x[2] * (y[i] - y[3 + i])
+
+    prior, ts = uq.Box([5, 0.01, 0.2, 1.8], [30, 0.1, 1, 2.6]), np.arange(2.0, 21, 2)
+    y0 = [1.0, 0.2, 0.1, 2.0, 1.0, 3.0]
+    return Case("repressilator", field, loops, y0, ts, [3, 4], prior, 10_000, held_out=True)
+
+
+def drug_and_target() -> Case:
+    """Target-mediated disposition: a drug in two compartments binds its receptor very fast."""
+
+    def field(t: Any, y: Array, x: Array) -> Array:
+        (drug, tissue, target, bound), (on, off, out, there, back, made, lost, taken) = y, x
+        binding, exchange = on * drug * target - off * bound, there * drug - back * tissue
+        rates = -out * drug - exchange - binding, exchange, made - lost * target - binding
+        return jnp.array([*rates, binding - taken * bound])
+
+    def loops(t: Any, y: Any, dy: Any, x: Any) -> None:
+        binding, exchange = x[0] * y[0] * y[2] - x[1] * y[3], x[3] * y[0] - x[4] * y[1]
+        dy[0], dy[1] = -x[2] * y[0] - exchange - binding, exchange
+        dy[2], dy[3] = x[5] - x[6] * y[2] - binding, binding - x[7] * y[3]
+
+    rates, ts = np.array([1e3, 1e2, 0.1, 0.5, 0.3, 0.2, 0.2, 0.3]), np.geomspace(0.1, 50, 10)
+    prior, y0 = uq.LogBox(rates / 3, rates * 3), [20.0, 0, 1, 0]
+    return Case("drug and target", field, loops, y0, ts, [0, 3], prior, 4_000, True, 1e-4, True)
+
+
+NON_STIFF = (flow, pendulum, lorenz96, epidemic, repressilator)
+STIFF = (robertson, propane, drug_and_target)
 CASES = (flow, pendulum, lorenz96, epidemic, robertson, propane, brusselator)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,13 +22,18 @@ from benchmarks.ode_models import Case
 Peer = Callable[[Any, float], Any]
 
 
+@functools.cache
+def _compiled(loops: Callable[..., None]) -> Callable[..., None]:
+    import numba
+
+    return numba.njit(loops)
+
+
 class Reference:
     """SciPy's LSODA in float64 at a tolerance of 1e-12, on the first few rows."""
 
     def __init__(self, case: Case, x: Any) -> None:
-        import numba
-
-        loops = numba.njit(case.loops)
+        loops = _compiled(case.loops)
 
         def field(y: np.ndarray, t: float, row: np.ndarray) -> np.ndarray:
             slope = np.empty_like(y)
@@ -51,6 +57,18 @@ class Reference:
         errors = np.abs(np.asarray(u[: len(self.u)]) - self.u).max(1) / np.abs(self.u).max(1)
         errors = errors[np.isfinite(errors)]
         return float(np.sqrt(np.mean(errors**2))) if errors.size else math.nan
+
+
+def gain(ours: Row, peer: Row) -> float:
+    assert ours.warm_s and peer.warm_s
+    return peer.warm_s / ours.warm_s
+
+
+def against_target(case: str, what: str, gains: list[float], target: float) -> Row:
+    """The geometric mean of the `gains`, and whether it reaches the target."""
+    mean = statistics.geometric_mean(gains)
+    verdict = "met" if mean >= target else "missed"
+    return Row(case, what, note=f"{mean:.1f}×; target {target:g}× {verdict}")
 
 
 def pushed_forward(
@@ -109,7 +127,7 @@ def at_equal_error(
     return _scaled(row, rows, len(x), compiling, results[0])
 
 
-def vmapped_diffrax(case: Case, max_steps: int = 3000) -> tuple[str, Peer]:
+def vmapped_diffrax(case: Case, max_steps: int = 3000, **options: Any) -> tuple[str, Peer]:
     """What a user of Diffrax would write. A failed solve gives NaN."""
     solver, model = diffrax.Kvaerno5() if case.stiff else diffrax.Tsit5(), case.model()
     ts = jnp.asarray(case.ts)
@@ -123,6 +141,7 @@ def vmapped_diffrax(case: Case, max_steps: int = 3000) -> tuple[str, Peer]:
             stepsize_controller=diffrax.PIDController(rtol, rtol * case.floor),
             max_steps=max_steps,
             throw=False,
+            **options,
         )
         ok = solution.result == diffrax.RESULTS.successful
         return jnp.where(ok, solution.ys[:, case.observed].ravel(), jnp.nan)

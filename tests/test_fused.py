@@ -24,7 +24,7 @@ from scipy.linalg import expm
 
 import jaxuq as uq
 from jaxuq.engines import eager
-from jaxuq.engines.fused import cache, cpu, cuda, launch, tracing
+from jaxuq.engines.fused import cache, cpu, cuda, launch, rolling, tracing
 from jaxuq.engines.fused import solver as solver_module
 from jaxuq.engines.fused.cuda import CudaKernel
 from jaxuq.engines.fused.listing import Listing
@@ -216,6 +216,41 @@ def test_a_small_pivot_rejects_the_step():
     h, errors = (1 - pivots[:, None]) / RODAS5P.gamma, np.empty((6, 2))
     cpu.CpuKernel(program, h.dtype).launch(h, np.zeros(1), errors, np.empty(6))
     np.testing.assert_array_equal(np.isfinite(errors).all(1), np.abs(pivots) > 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2, 3, 4, 7])
+def test_a_program_turned_back_into_loops_gives_the_same(seed, monkeypatch):
+    model, x = generated(seed, uq.Rodas5P() if seed % 2 else diffrax.Tsit5())
+    expected = fused(model, x)
+    monkeypatch.setattr(solver_module, "MOST_IN_REGISTERS", 0)
+    monkeypatch.setattr(rolling, "FEWEST_IN_A_LOOP", 2 + seed % 3)
+    monkeypatch.setattr(cpu, "_MOST_TO_OPTIMISE", 10**6 * (seed % 4))
+    solver_module._kernel_or_reason.cache_clear()
+    assert_same(fused(model, x), expected, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_thousand_stiff_states_match_the_heat_equation():
+    size = 1000
+    mode = np.sin(np.pi * np.arange(1, size + 1) / (size + 1))
+    model = uq.ODEModel(lambda t, y, x: x * size**2 * jnp.diff(jnp.pad(y, 1), 2), mode, TIMES / 10)
+    rate = rates(3) * (2 * size * np.sin(np.pi / (2 * size + 2))) ** 2
+    ensemble = uq.push_forward(model, rates(3))
+    assert ensemble.backend == "fused"
+    np.testing.assert_allclose(ensemble.u, np.kron(np.exp(-rate * TIMES / 10), mode), rtol=1e-5)
+
+
+def test_code_does_not_grow_with_the_readings():
+    def observe(ys, x):
+        return [jnp.log(ys[:, 1]) * np.arange(len(ys)), ys[:, 0] / x]
+
+    models = [uq.ODEModel(decay, [1, 2], np.linspace(1, 2, n), observe=observe) for n in (10, 500)]
+    few, many = (len(Listing(program_of(model, 1)).instructions) for model in models)
+    assert many <= few + 10
+    times, x = np.linspace(1, 2, 500), rates(3)
+    exact = np.hstack([(np.log(2) - x * times) * np.arange(500), np.exp(-x * times) / x])
+    np.testing.assert_allclose(fused(models[1], x)[0], exact, rtol=1e-5, atol=1e-6)
 
 
 def test_many_readings():

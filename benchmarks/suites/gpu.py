@@ -3,15 +3,13 @@
 The CUDA build of the fused kernel, beside `push_forward`'s Diffrax path and plain vmapped Diffrax
 at equal error, on the models and by the method of the `ensembles` suite. It is also the check of
 that build: it fails unless the results are on the device, every failure flag equals the Diffrax
-path's, and every row is within 100 times the measured error of that path's. The whole flow
-problem, a large fit and a Hellinger distance follow, each with its target.
+path's, and every row is within 100 times the measured error of that path's. The comparisons of
+the `traced`, `gradients` and `training` suites follow, and then the whole flow problem, a large fit
+and a Hellinger distance, each with its target.
 """
 
 import dataclasses
 import importlib.util
-import os
-import statistics
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,8 +18,16 @@ import jax.numpy as jnp
 
 import jaxuq as uq
 from benchmarks import ode_models
-from benchmarks.harness import Row, measure, skipped
-from benchmarks.ode_peers import Reference, at_equal_error, pushed_forward, vmapped_diffrax
+from benchmarks.harness import Row, empty_kernel_cache, measure, skipped
+from benchmarks.ode_peers import (
+    Reference,
+    against_target,
+    at_equal_error,
+    gain,
+    pushed_forward,
+    vmapped_diffrax,
+)
+from benchmarks.suites import gradients, traced, training
 from benchmarks.suites.distances import in_a_cube
 from jaxuq.problems import flow
 
@@ -34,9 +40,11 @@ def run() -> Iterator[Row]:
     elif missing := [name for name in ("cupy", "numba") if not importlib.util.find_spec(name)]:
         yield skipped("all", "jaxuq", f"{' and '.join(missing)} must be installed")
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ.update(JAXUQ_CACHE_DIR=folder, CUPY_CACHE_DIR=folder)
+        with empty_kernel_cache():
             yield from check_and_time(10**6, 10**4)
+            yield from traced.compare(ode_models.NON_STIFF, 20, 10**6)
+            yield from gradients.compare(ode_models.NON_STIFF, 15, 10**5)
+            yield from training.run()
     if jax.default_backend() == "gpu":
         yield from fits_and_distances(10**6)
 
@@ -66,17 +74,16 @@ def check_and_time(n: int, n_stiff: int) -> Iterator[Row]:
     gains = []
     for make in NON_STIFF:
         fused, general, peer = compare(make(), n)
-        gains.append(_gain(fused, peer))
+        gains.append(gain(fused, peer))
         yield from (fused, general, peer)
     fused, general, peer = compare(ode_models.propane(), n_stiff)
     yield from (fused, general, peer)
-    for what, gain, target in (
-        ("non-stiff, geometric mean", statistics.geometric_mean(gains), 20),
-        ("propane", _gain(fused, peer), 500),
-        ("propane on the Diffrax engine", _gain(general, peer), 25),
+    for what, found, target in (
+        ("non-stiff, geometric mean", gains, 20),
+        ("propane", [gain(fused, peer)], 500),
+        ("propane on the Diffrax engine", [gain(general, peer)], 25),
     ):
-        verdict = "met" if gain >= target else "missed"
-        yield Row("against vmapped Diffrax", what, note=f"{gain:.1f}×; target {target}× {verdict}")
+        yield against_target("against vmapped Diffrax", what, found, target)
 
 
 def compare(case: ode_models.Case, n: int) -> tuple[Row, Row, Row]:
@@ -101,8 +108,3 @@ def _check(title: str, found: Any, expected: Any, allowed: float) -> None:
     gaps = jnp.abs(found.u - expected.u).max(1) / jnp.abs(expected.u).max(1)
     if not (gap := float(jnp.where(expected.ok, gaps, 0).max())) < allowed:
         raise RuntimeError(f"{title}: the readings differ from the Diffrax path's by {gap:.1e}.")
-
-
-def _gain(ours: Row, peer: Row) -> float:
-    assert ours.warm_s and peer.warm_s
-    return peer.warm_s / ours.warm_s

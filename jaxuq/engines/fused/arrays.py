@@ -99,7 +99,7 @@ def _reduce(name: str, eqn: JaxprEqn, a: Scalars) -> Scalars:
     columns = _grouped(a, eqn.params["axes"]).T
     result = np.full(len(columns), empty, object)
     for i, column in enumerate(columns if a.size else ()):
-        result[i] = s.total(column) if name == "sum" else functools.reduce(rule, column)
+        result[i] = s.total(column) if name == "sum" else s.combined(rule, column)
     return result.reshape(result_shape(eqn))
 
 

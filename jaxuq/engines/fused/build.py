@@ -16,6 +16,7 @@ from jaxtyping import Array
 from jaxuq.engines.controller import Controller, Progress
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.calculus import jacobian
+from jaxuq.engines.fused.opaque import traced_once
 from jaxuq.engines.fused.parameters import TIGHTER, Signature
 from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.readings import OutputWriter
@@ -68,6 +69,8 @@ class _Builder:
         shapes, entries = signature.shapes(), signature.scalars(program)
         self.arrays, self.x = (shapes[:-1], entries[:-1]), (shapes[-1], entries[-1])
         self.probed = bool(signature.varied)
+        field_at = traced_once(Dynamics.field_at)
+        self.dynamics = type("Dynamics", (Dynamics,), {"field_at": field_at, "__slots__": ()})
 
         # The tolerances depend on x alone, so the kernel computes them once for each solve.
         set_up = partial(_set_up, self.system, scheme, self.probed)
@@ -169,7 +172,7 @@ class _Builder:
         time, state = self._cells_like(self.number), self._cells_like(self.vector)
         elapsed, y = (self.number, time), (self.vector, state)
         now = _trace(Segment.time_at, self.segment, elapsed, exact=False)
-        slope = self._on_dynamics(Dynamics.field_at, (self.number, now), y)
+        slope = self._on_dynamics(self.dynamics.field_at, (self.number, now), y)
         if self.scheme.is_explicit:
             return Formulas(time, state, slope)
         rows = jacobian(slope, [*state, time])
@@ -201,7 +204,7 @@ class _Builder:
         """`function(dynamics, ...)` on scalars, for the present segment and mode."""
 
         def call(arrays: Any, x: Array, segment: Segment, mode: Any, *rest: Any) -> Any:
-            return function(Dynamics(self.system, arrays, x, segment, mode), *rest)
+            return function(self.dynamics(self.system, arrays, x, segment, mode), *rest)
 
         return _trace(call, self.arrays, self.x, self.segment, self.mode, *arguments, **options)
 

@@ -18,6 +18,9 @@ from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Unsupported
 
 SECONDS_PER_INSTRUCTION = 3e-5
+# Past this, LLVM does not optimise: it is then four times as quick, and the code half as fast.
+# For a solve that `may_give_way` to the stiff solver, the limit is a third of this.
+_MOST_TO_OPTIMISE = 120_000
 # A cell takes up to 64 bytes in each register of samples, for each thread.
 MAX_CELLS = 2_000_000
 _CELLS_IN_CACHE = 16_000
@@ -42,7 +45,7 @@ class CpuKernel:
     # Here a loop over the stages runs as fast as the stages written out, and compiles faster.
     most_to_unroll = 0
 
-    def __init__(self, program: Program, dtype: np.dtype) -> None:
+    def __init__(self, program: Program, dtype: np.dtype, may_give_way: bool = False) -> None:
         host, listing = _host(), Listing(program)
         # A small program waits on its own results, so it has time for more registers of samples.
         size = len(listing.instructions)
@@ -55,6 +58,7 @@ class CpuKernel:
         # At worst every result is spilled from its register, as are a few values that lead to it.
         self._stack_bytes = 8 * self.lanes * (listing.cell_count + 4 * size) + _SPARE_STACK_BYTES
         self._listing, self._dtype = listing, dtype
+        self._level = int(size * (3 if may_give_way else 1) <= _MOST_TO_OPTIMISE)
         # The trail lies above the stack. Its room grows to what the longest solve has needed.
         self._overshoot, self._room = program.trail.size, _FIRST_ROOM if program.trail.size else 0
         self._seconds = SECONDS_PER_INSTRUCTION * size * registers
@@ -67,7 +71,7 @@ class CpuKernel:
 
     @functools.cached_property
     def _key(self) -> str:
-        return cache.key_of(_host().description, self._source)
+        return cache.key_of(_host().description, str(self._level), self._source)
 
     @staticmethod
     def require_compiler() -> None:
@@ -100,7 +104,7 @@ class CpuKernel:
         with _compiling:
             if self._function is None:
                 if (code := cache.read(self._key)) is None:
-                    code = host.compile(self._source)
+                    code = host.compile(self._source, self._level)
                     cache.write(self._key, code)
                 self._library = host.link(code)
                 self._function = _SIGNATURE(self._library["solve"])
@@ -134,12 +138,12 @@ class _Host:
         self.linker = llvm.create_lljit_compiler(use_jit_link=self.recent)
         reloc, model = ("pic", "small") if self.recent else ("default", "large")
         # Level 2 adds a scheduler that can take minutes, and gives code that is no faster.
-        self.machine = llvm.Target.from_default_triple().create_target_machine(
-            name, features.flatten(), opt=1, reloc=reloc, codemodel=model
-        )
-        self.description = (
-            f"{llvmlite.__version__} {self.machine.triple} {name} {features.flatten()}"
-        )
+        target, chip = llvm.Target.from_default_triple(), (name, features.flatten())
+        self.machines = [
+            target.create_target_machine(*chip, opt=level, reloc=reloc, codemodel=model)
+            for level in (0, 1)
+        ]
+        self.description = " ".join([llvmlite.__version__, self.machines[0].triple, *chip])
         # The letters are those of the vector function ABIs for x86-64 and AArch64.
         if features.get("avx512dq"):
             self.vector_bytes, self.vector_abi = 64, "e"
@@ -163,20 +167,20 @@ class _Host:
         self.addresses[symbol] = address or 0
         return MathFunction(symbol, width)
 
-    def compile(self, source: str) -> bytes:
+    def compile(self, source: str, level: int = 1) -> bytes:
         """The program is already simplified, so LLVM need only move cells to registers."""
-        llvm = self.llvm
+        llvm, machine = self.llvm, self.machines[level]
         module = llvm.parse_assembly(source, llvm.create_context())
-        module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()
         if self.recent:
             passes = llvm.create_new_module_pass_manager()
-            builder = (llvm.create_pass_builder(self.machine, llvm.PipelineTuningOptions()),)
+            builder = (llvm.create_pass_builder(machine, llvm.PipelineTuningOptions()),)
         else:
             passes, builder = llvm.create_module_pass_manager(), ()
         passes.add_sroa_pass()
         passes.run(module, *builder)
-        return self.machine.emit_object(module)
+        return machine.emit_object(module)
 
     def link(self, code: bytes) -> Any:
         """Load machine code, which stays in memory for as long as the result is referenced."""

@@ -7,6 +7,7 @@ and its derivative statements then read those and do only sums and products.
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.calculus import Calculus, Recall
 from jaxuq.engines.fused.program import Assign, Cells, For, Program, Solve, Statement, While
-from jaxuq.engines.fused.scalars import Node, Scalar, Unsupported
+from jaxuq.engines.fused.scalars import Node, Scalar
 
 # Writes the derivative of targets = formulas. For a `Solve`, its system is still to be applied.
 Derive = Callable[[Assign | Solve, Sequence[Node], Sequence[Scalar], Recall], None]
@@ -77,9 +78,7 @@ class Activity:
             return index
         if index.op == "load":
             return self.program.tables.get(index.args[0], [0])[0]
-        if index.op != "add":
-            raise Unsupported("it cannot differentiate an array that is read at a computed index")
-        return sum(map(self._an_index, index.args))
+        return (sum if index.op == "add" else math.prod)(map(self._an_index, index.args))
 
     def varies(self, leaf: Node) -> bool:
         return (

@@ -74,7 +74,7 @@ class Listing:
         """
         found: set[Value | None] = {line.result for line in self._prologue if line.result}
         for line in reversed(self._body):
-            if line.result in found or line.op not in _SMOOTH:
+            if line.result in found or line.op not in _SMOOTH or line.cells and line.cells.is_exact:
                 found.update(line.operands)
         return found
 

@@ -24,6 +24,8 @@ class Cells:
     size: int
     kind: Kind = "real"
     place: Literal["local", "row", "shared", "table", "trail"] = "local"
+    # Whether what is stored may reach a comparison, and so must be rounded as in JAX.
+    is_exact: bool = False
 
     def __getitem__(self, index: Scalar) -> Node:
         return Node("load", self.kind, self, index, steady=self.place not in ("local", "trail"))
@@ -118,6 +120,12 @@ class Program:
     def cells(self, size: int, kind: Kind = "real") -> Cells:
         return Cells(f"c{next(self._numbers)}", size, kind)
 
+    def separate(self, size: int, kind: Kind = "real") -> list[Node]:
+        """Cells that are unrelated, and share an array only if they are many."""
+        if size > MOST_IN_REGISTERS:
+            return list(self.cells(size, kind))
+        return [self.cells(1, kind)[0] for _ in range(size)]
+
     def table(self, values: Iterable[Any], kind: Kind = "real") -> Cells:
         """Constants to look up by a loop's counter."""
         values = list(map(float if kind == "real" else int, values))
@@ -139,10 +147,10 @@ class Program:
     def keep(self, values: Sequence[Scalar]) -> list[Scalar]:
         """Evaluate formulas here, and give ones that recall the results."""
         changing = dict.fromkeys(v for v in values if not (is_known(v) or v.steady))
-        if len(changing) > MOST_IN_REGISTERS and all(v.kind == "real" for v in changing):
-            kept = dict(zip(changing, self.cells(len(changing)), strict=True))
-        else:
-            kept = {value: self.cells(1, value.kind)[0] for value in changing}
+        kept: dict[Node, Node] = {}
+        for kind in dict.fromkeys(value.kind for value in changing):
+            alike = [value for value in changing if value.kind == kind]
+            kept |= dict(zip(alike, self.separate(len(alike), kind), strict=True))
         self.assign((list(kept.values()), list(kept)))
         return [kept.get(value, value) for value in values]
 

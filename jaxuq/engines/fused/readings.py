@@ -11,15 +11,13 @@ from typing import Any
 
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.program import Program
+from jaxuq.engines.fused.rolling import Column, index_of, merged
 from jaxuq.engines.fused.scalars import Node, Scalar
 
 _FEWEST_IN_A_LOOP = 3
 # A loop computes again what its outputs have in common, and may do this many times the work.
 _MOST_REPETITION = 8
 _SEVERAL = -1
-
-# The same place in the formula of each output of a group.
-Column = tuple[Scalar, ...]
 
 
 class OutputWriter:
@@ -52,9 +50,11 @@ class OutputWriter:
         program.assign((self.now, [y[state] for state in self.passing]), *history)
         for group, turn in self.loops:
             stops, places = zip(*group, strict=True)
-            with program.repeat_while(s.compare("eq", self._index((*stops, -1), turn), stop)):
+            with program.repeat_while(
+                s.compare("eq", program.table((*stops, -1), "index")[turn], stop)
+            ):
                 output = self._merged(tuple(self.outputs[place] for place in places), turn)
-                self._write([program.outputs[self._index(places, turn)]], [output])
+                self._write([program.outputs[index_of(program, places, turn)]], [output])
                 program.assign((turn, turn + 1))
 
     def finish(self) -> Node:
@@ -109,36 +109,19 @@ class OutputWriter:
         read = {self.state_of.get(node.args[0]) for node in nodes if node.op == "load"}
         return {state: number for number, state in enumerate(sorted(read - {None}))}  # pyright: ignore[reportArgumentType, reportReturnType]
 
-    def _index(self, values: Sequence[int], turn: Node) -> Scalar:
-        return values[0] if len(set(values)) == 1 else self.program.table(values, "index")[turn]
-
     def _merged(self, outputs: Column, turn: Node) -> Scalar:
-        """One formula that is each of these in its `turn`."""
-
-        def is_common(column: Column) -> bool:
+        def leaf(column: Column) -> Scalar:
             first = column[0]
-            return s.is_known(first) or first.steady and all(node is first for node in column)
+            if first.steady and all(node is first for node in column):
+                return first
+            if first.op != "load":
+                return None
+            cells, places = first.args[0], [node.args[1] for node in column]
+            if cells in self.state_of:
+                cells, places = (
+                    self.now,
+                    [self.passing[self.state_of[node.args[0]]] for node in column],
+                )
+            return cells[index_of(self.program, places, turn)]
 
-        def parts(column: Column) -> list[Column]:
-            if is_common(column) or column[0].op == "load":
-                return []
-            count = 1 if column[0].op == "alias" else None
-            return list(zip(*(node.args[:count] for node in column), strict=True))
-
-        merged: dict[Column, Scalar] = {}
-        for column in s.in_order([outputs], parts):
-            first, args = column[0], [merged[part] for part in parts(column)]
-            if s.is_known(first) and len(set(map(repr, column))) > 1:
-                merged[column] = self.program.table(column)[turn]
-            elif is_common(column):
-                merged[column] = first
-            elif first.op == "alias":
-                merged[column] = s.frozen(*args)
-            elif first.op != "load":
-                merged[column] = Node(first.op, first.kind, *args)
-            elif first.args[0] in self.state_of:
-                states = [self.passing[self.state_of[node.args[0]]] for node in column]
-                merged[column] = self.now[self._index(states, turn)]
-            else:
-                merged[column] = first.args[0][self._index([node.args[1] for node in column], turn)]
-        return merged[outputs]
+        return merged(self.program, outputs, turn, leaf)

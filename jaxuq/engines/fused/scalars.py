@@ -6,6 +6,7 @@ The exception is that `0 * a` and `0 / a` are zero whatever `a` is, which makes 
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -93,6 +94,7 @@ class Node:
     __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
 
 
+_MOST_IN_A_CHAIN = 128
 POLYNOMIAL_OPS = ("add", "sub", "mul", "fusible_mul", "neg")
 # Functions of the C library, by their names there.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -256,9 +258,20 @@ def smaller(a: Scalar, b: Scalar) -> Scalar:
     return where(b < a, b, a)
 
 
+def combined(rule: Callable[[Scalar, Scalar], Scalar], terms: Iterable[Scalar]) -> Scalar:
+    """A reduction. Many terms are combined in pairs, and each level of that can become a loop."""
+    terms, odd = list(terms), []
+    while len(terms) > (2 if odd else _MOST_IN_A_CHAIN):
+        odd.append(terms[len(terms) // 2 * 2 :])
+        terms = list(map(rule, terms[::2], terms[1::2]))
+    return functools.reduce(rule, itertools.chain(terms, *odd))
+
+
 def total(terms: Iterable[Scalar]) -> Scalar:
     """A sum. A long one is split in four, so that its additions need not wait for each other."""
     terms = [term for term in terms if not is_zero(term)]
+    if len(terms) > _MOST_IN_A_CHAIN:
+        return combined(add, terms)
     if len(terms) >= 12:
         a, b, c, d = (functools.reduce(add, terms[start::4]) for start in range(4))
         return (a + b) + (c + d)

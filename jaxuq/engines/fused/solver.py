@@ -1,8 +1,10 @@
 """Find or build a model's kernels, and lay out their arguments and results."""
 
+import contextlib
 import functools
+import gc
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +20,8 @@ from jaxuq.engines.fused.cuda import ROWS_TO_CHECK, CudaKernel
 from jaxuq.engines.fused.launch import call_back, launch, launch_on_gpu, with_tolerances
 from jaxuq.engines.fused.linearise import Activity
 from jaxuq.engines.fused.parameters import Signature, signature_of
-from jaxuq.engines.fused.program import Program
+from jaxuq.engines.fused.program import MOST_IN_REGISTERS, Program
+from jaxuq.engines.fused.rolling import roll
 from jaxuq.engines.fused.scalars import Unforeseen, Unsupported
 from jaxuq.engines.fused.sensitivities import Sensitivities
 from jaxuq.engines.jaxprs import primitives
@@ -200,6 +203,8 @@ def write(signature: Signature, scheme: Scheme, most_to_unroll: int) -> Program:
         program.statements = forward.of(program.statements)
     elif signature.varied:
         write_adjoint(Activity(program))
+    if signature.system.states > MOST_IN_REGISTERS:
+        roll(program)
     return program
 
 
@@ -210,15 +215,28 @@ def _kernel_or_reason(signature: Signature, scheme: Scheme, platform: str) -> An
         return f"its inputs must lie on the CPU or on one NVIDIA GPU, not on {platform}"
     try:
         kind.require_compiler()
-        program = write(signature, scheme, kind.most_to_unroll)
-        if kind is CpuKernel:
-            return CpuKernel(program, signature.dtype)
-        return CudaKernel(program, signature.dtype, 100 * rtol_in(signature.dtype, scheme.rtol))
+        with _without_collecting():
+            program, dtype = write(signature, scheme, kind.most_to_unroll), signature.dtype
+            if kind is CpuKernel:
+                return CpuKernel(program, dtype, scheme.watches_stiffness)
+            return CudaKernel(program, dtype, 100 * rtol_in(dtype, scheme.rtol))
     except Unforeseen as failure:
         _warn_once(str(failure))
         return str(failure)
     except Unsupported as reason:
         return str(reason)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Python's collector would walk the formulas again and again, for half of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

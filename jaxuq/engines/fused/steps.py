@@ -1,6 +1,5 @@
 """The stages of an explicit Runge–Kutta step and of a Rosenbrock step, as statements."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,7 +8,7 @@ import numpy as np
 from jaxuq.engines.controller import StepError
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused import sparse
-from jaxuq.engines.fused.program import MOST_IN_REGISTERS, Program
+from jaxuq.engines.fused.program import Program
 from jaxuq.engines.fused.scalars import Node, Scalar
 from jaxuq.engines.rodas5p import SMALLEST_PIVOT
 from jaxuq.engines.tableaus import RODAS5P
@@ -50,23 +49,11 @@ class _Stages:
         flat = values.ravel().tolist()
         return flat if self.unroll else self.program.table(flat)
 
-    def combine(
-        self, stage: Scalar, start: Vector, table: Any, scale: Scalar = 1.0, first: Scalar = None
-    ) -> Vector:
-        """`start` plus the earlier stages, weighted by `scale` times a row of a table.
-
-        The row starts at entry `first`, or else is the stage's own in a square table.
-        """
-        first = stage * self.count if first is None else first
+    def combine(self, stage: Scalar, start: Vector, table: Any, scale: Scalar = 1.0) -> Vector:
+        """`start` plus the earlier stages, weighted by `scale` times a row of a square table."""
         sums = start if self.unroll else self.program.variables(start)
         for earlier in self.program.count(0, stage, unroll=self.unroll, most=self.count):
-            weight = table[first + earlier] * scale
-            if self.size > MOST_IN_REGISTERS and not self.unroll:
-                cells, (weight,) = sums[0].args[0], self.program.keep([weight])
-                for i in self.program.count(0, self.size):
-                    term = weight * self.cells[earlier * self.size + i]
-                    self.program.assign((cells[i], cells[i] + term))
-                continue
+            weight = table[stage * self.count + earlier] * scale
             updated = [a + weight * k for a, k in zip(sums, self[earlier], strict=True)]
             if self.unroll:
                 sums = updated
@@ -75,9 +62,6 @@ class _Stages:
         return sums
 
     def total(self, weights: np.ndarray, scale: Scalar) -> Vector:
-        if self.size > MOST_IN_REGISTERS and not self.unroll:
-            zeros = [0.0] * self.size
-            return self.combine(self.count, zeros, self.table(weights), scale, first=0)
         terms = [[weight * k for k in self[i]] for i, weight in enumerate(weights.tolist())]
         return [scale * s.total(column) for column in zip(*terms, strict=True)]
 
@@ -119,7 +103,7 @@ def rosenbrock_step(
     rate = None
     if with_rate:
         rates = [abs(usable(entries.get((i, i), 0.0))) for i in range(size)]
-        (rate,) = program.keep([functools.reduce(s.larger, rates)])
+        (rate,) = program.keep([s.combined(s.larger, rates)])
     drift = program.keep([h * s.finite_or_zero(g) for g in formulas.drift])
     system = sparse.factorise(program, matrix, size)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxuq._checks import is_traced
-from jaxuq.engines.fused import arrays, custom, dense, elementwise, indexing
+from jaxuq.engines.fused import arrays, custom, dense, elementwise, indexing, opaque
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.arrays import Scalars, all_known, apply, from_values
 from jaxuq.engines.fused.program import Program
@@ -65,6 +65,7 @@ class _Evaluator:
         self.rules = elementwise.EXACT_RULES if exact else elementwise.RULES
         self.exact, self.in_float64 = exact, in_float64
         self.work = 0
+        self.linearised: dict[Any, Any] = {}
 
     def run(self, jaxpr: Any, *arguments: Scalars) -> list[Scalars]:
         constants = getattr(jaxpr, "consts", ())
@@ -114,6 +115,8 @@ class _Evaluator:
         name, params = eqn.primitive.name.replace("-", "_"), eqn.params
         if name in _CALLS + _CHECKPOINTS:
             return self.run(params.get("call_jaxpr") or params["jaxpr"], *operands)
+        if eqn.primitive is opaque.PRIMITIVE:
+            return opaque.on_scalars(self.run, operands, self.linearised, **params)
         if name in _IDENTITIES:
             return operands if eqn.primitive.multiple_results else operands[0]
         if name == "anywhere":
@@ -185,13 +188,14 @@ class _Evaluator:
         return [apply(elementwise.select_case, which, *cases) for cases in outcomes]
 
     def _branch(self, program: Program, flag: Node, branches: Any, operands: Any) -> list[Scalars]:
-        def cell(value: s.Scalar) -> Node:
-            return program.cells(1, "bool" if s.is_bool(value) else "real")[0]
+        def cells_like(result: Scalars) -> Scalars:
+            kind = "bool" if all(map(s.is_bool, result.flat)) else "real"
+            return np.array(program.separate(result.size, kind), object).reshape(result.shape)
 
         def assign(results: list[Scalars]) -> None:
             program.assign(*((a.flat, b.flat) for a, b in zip(cells, results, strict=True)))
 
-        cells = [apply(cell, result) for result in self.run(branches[0], *operands)]
+        cells = list(map(cells_like, self.run(branches[0], *operands)))
         assign(self.run(branches[0], *operands))
         with program.only_if(flag):
             assign(self.run(branches[1], *operands))
