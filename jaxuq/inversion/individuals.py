@@ -145,7 +145,7 @@ def draw_posteriors(
     (m, starts, dim), roots = modes.z.shape, _WIDENING * np.linalg.cholesky(modes.covariance)
     half = rng.normal(size=(m, starts, each // 2, dim))
     z = modes.z[:, :, None] + np.concatenate([half, -half], 2) @ roots.mT
-    cornered = (abs(z) > 1).any(3).all(2)
+    cornered = abs(z).max(3).min(2) > 1
     z[cornered, 0] = modes.z[cornered]
     z = z.reshape(m, -1, dim)
     scores = (z[:, None] - modes.z[:, :, None]) @ np.linalg.inv(roots).mT
