@@ -134,6 +134,17 @@ def test_an_inversion_is_checked_against_what_was_observed(tmp_path):
         )
 
 
+@pytest.mark.slow
+def test_a_noisy_inversion_is_checked_with_its_noise(key):
+    model, rng = decay(TIMES / 4), np.random.default_rng(0)
+    observed = STARTS * np.exp(-0.5 * TIMES / 4) + 0.15 * rng.normal(size=(512, 3))
+    ensemble = uq.push_forward(model, uq.LogBox(0.1, 10), 512, key=key)
+    ax = uq.plot.predictions(uq.invert(ensemble, observed, noise=0.15), ax=axes())
+    for suffix in (" 0.05", " 0.95"):
+        (curve,), (marks,) = lines(ax, "fit" + suffix), lines(ax, "data" + suffix)
+        np.testing.assert_allclose(np.interp(marks[:, 0], *curve.T), marks[:, 1], atol=0.06)
+
+
 def test_estimates_are_the_table():
     population = uq.load(CURRENT / "population.npz")
     table, truth = population.table(0.8), np.asarray(population.ensemble.x)

@@ -19,13 +19,14 @@ def study(n=40, scatter=0.03, late=0.0, seed=0):
     return pd.DataFrame(table), start * np.exp(-rate * NOMINAL)
 
 
-def assert_matches(summary, levels, tolerance):
+def assert_matches(summary, levels, tolerance, spread=True):
     """The true levels, as a model's outputs at the nominal times, must average to the data."""
     summary = summary.aligned(uq.Labelled(None, NOMINAL), len(NOMINAL))
     assert summary.positions.tolist() == list(range(len(NOMINAL)))
     sampled = np.asarray(summary.assay.sampled(levels))
     np.testing.assert_allclose(summary.mean, sampled.mean(0), rtol=tolerance)
-    np.testing.assert_allclose(summary.sd, sampled.std(0, ddof=1), rtol=4 * tolerance)
+    if spread:
+        np.testing.assert_allclose(summary.sd, sampled.std(0, ddof=1), rtol=4 * tolerance)
 
 
 @pytest.mark.parametrize("late", [0, 0.04])
@@ -66,6 +67,14 @@ def test_a_stray_sample_joins_its_nominal_time_and_planned_times_stay_apart():
         assert len(uq.read_measurements(table, noise=1).rows) >= 7
     one_series = {"time": [1, 2, 3, 4, 24, 25, 26, 27], "y": np.arange(8)}
     assert len(uq.read_measurements(one_series, noise=1).rows) == 8
+
+
+@pytest.mark.parametrize("n", [3, 200])
+def test_samples_that_are_up_to_three_minutes_late(n):
+    times = NOMINAL + np.random.default_rng(0).integers(0, 4, (n, 8)) / 60
+    table = {"time": times.ravel(), "id": np.repeat(np.arange(n), 8)}
+    summary = uq.read_measurements(table | {"y": np.exp(-0.1 * table["time"])}, noise=0.1)
+    assert_matches(summary, np.exp(-0.1 * NOMINAL) + np.zeros((2, 1)), 1e-3, spread=False)
 
 
 def test_troughs_and_peaks_after_a_later_dose_stay_apart():

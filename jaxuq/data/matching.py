@@ -128,10 +128,13 @@ def _at_times(rows: list[Row], outputs: np.ndarray, all_times: Any) -> Any:
     close = xp.abs(ts[nearest] - times) <= allowed + 1e-12 * xp.abs(ts).max()
     if not is_traced(close) and not close.all():
         index = int(np.argmin(close))
+        advice = "Add it to `ts`, or leave the row out with `where`"
+        if abs(ts[nearest[index]] - times[index]) < abs(times[index]) / 4:
+            advice += ". If the sample was only off schedule, add a column headed nominal_time"
         raise _mismatch(
             rows[index],
             f"is at none of the model's times; the nearest is {ts[nearest[index]]:.12g}. "
-            + (_other_unit(times, ts) or "Add it to `ts`, or leave the row out with `where`"),
+            + (_other_unit(times, ts) or advice),
         )
     message = "A time in the table is not among the model's. Outside `jit` the error names its row."
     return require(close, message, xp.asarray(outputs)[nearest])

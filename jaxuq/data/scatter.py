@@ -18,6 +18,10 @@ _WIDEST, _FURTHEST_STRAY = 0.15, 0.2
 _IN_BOTH = 1 / 3
 # Or, where no subject gave two readings, if their log-times differ by this and by this many SDs.
 _APART, _APART_IN_SDS = 0.12, 4.5
+# A cluster is tight if its width is at most this share of its distance from any other time.
+_TIGHT = 0.3
+# It must also span under this share of its own time, or a tenth of that share of the study.
+_BRIEF = 0.08
 _FEWEST = 3
 
 
@@ -38,25 +42,38 @@ def pool(times: np.ndarray, source: np.ndarray | None) -> Pools | None:
     if source is not None:
         samples = combined(np.searchsorted(distinct, times), source[0])
         counts = np.unique(times[first_of_each(samples)], return_counts=True)[1]
-    if counts.min() > 1 or len(times) < _FEWEST:
+    if len(times) < _FEWEST or counts.min() > 1 and not _has_close_times(distinct):
         return None
     order = np.argsort(times, kind="stable")
     readings = _Sorted(times[order], None if source is None else source[1][order])
-    spans = list(readings.spans(strays_only=False))
+    spans = list(readings.spans(cautious=False))
     rare = np.mean(counts <= max(1, counts.max() / 4))
-    general = rare >= 0.3 and len(distinct) >= 2.5 * len(spans) and readings.are_pools(spans)
-    if not general:
-        spans = [] if source is None else list(readings.spans(strays_only=True))
-    if not 0 < len(spans) < len(distinct):
-        return None
-    found = np.empty((2, len(times)))
+    many = len(distinct) >= (1.5 if readings.repeated else 2.5) * len(spans)
+    if not (counts.min() == 1 and rare >= 0.3 and many and readings.are_pools(spans)):
+        spans = list(readings.spans(cautious=True))
     pooled = [readings.times[span] for span in spans]
-    relative = np.median([each.std() / (abs(each.mean()) or 1) for each in pooled]) * general
-    for span, each in zip(spans, pooled, strict=True):
-        time = _nominal(each)
+    scattered = np.array([each[0] != each[-1] for each in pooled])
+    throughout = scattered.mean() >= 0.5
+    # A few close times that several subjects share were planned so.
+    if not (throughout or counts.min() == 1 and scattered.any()) or not readings.are_pools(spans):
+        return None
+    nominal = np.array([_nominal(each) for each in pooled])
+    gaps = np.diff(nominal, prepend=-np.inf, append=np.inf)
+    # Samples may all be late, so the model's time may lie some way outside a pool.
+    least = np.minimum(_FURTHEST_STRAY * np.abs(nominal), np.minimum(gaps[1:], gaps[:-1]) / 4)
+    relative = np.median([each.std() / (abs(each.mean()) or 1) for each in pooled])
+    least = np.maximum(least, 4 * relative * np.abs(nominal)) * (scattered | throughout)
+    found = np.empty((2, len(times)))
+    for span, each, time, leeway in zip(spans, pooled, nominal, least, strict=True):
         furthest = np.abs(each - time).max() + np.ptp(each) / 2
-        found[:, order[span]] = [[time], [max(furthest, 4 * relative * abs(time))]]
+        found[:, order[span]] = [[time], [max(furthest, leeway)]]
     return Pools(*found)
+
+
+def _has_close_times(distinct: np.ndarray) -> bool:
+    """Whether any two are far nearer each other than one is to its other neighbour."""
+    gaps = np.diff(distinct)
+    return bool(np.any(np.minimum(gaps[1:], gaps[:-1]) < _TIGHT * np.maximum(gaps[1:], gaps[:-1])))
 
 
 class _Sorted:
@@ -70,14 +87,17 @@ class _Sorted:
         starts = self.first + np.unique(times[self.first :], return_index=True)[1]
         self.cuts = _ward(self.logs[starts].tolist(), [*starts.tolist(), len(times)])
 
-    def spans(self, *, strays_only: bool) -> Iterator[slice]:
-        """Go down the tree to the largest sets of readings that can share a nominal time."""
+    def spans(self, *, cautious: bool) -> Iterator[slice]:
+        """Go down the tree to the largest sets of readings that can share a nominal time.
+
+        If `cautious`, a set must be a tight cluster, or one planned time with a few strays.
+        """
         yield from self._before_the_start()
         stack = [(self.first, len(self.times))] * (self.first < len(self.times))
         while stack:
             start, stop = stack.pop()
             cut = self.cuts.get((start, stop))
-            if cut is not None and self._differ(start, cut, stop, strays_only):
+            if cut is not None and self._differ(start, cut, stop, cautious):
                 stack += [(cut, stop), (start, cut)]
             else:
                 yield slice(start, stop)
@@ -90,7 +110,7 @@ class _Sorted:
             starts = [0]
         yield from map(slice, starts, [*starts[1:], self.first])
 
-    def _differ(self, start: int, cut: int, stop: int, strays_only: bool) -> bool:
+    def _differ(self, start: int, cut: int, stop: int, cautious: bool) -> bool:
         logs, left, right = self.logs[start:stop], self.logs[start:cut], self.logs[cut:stop]
         if logs.std() > _WIDEST:
             return True
@@ -99,7 +119,14 @@ class _Sorted:
             sides = np.unique(self.source[start:cut]), np.unique(self.source[cut:stop])
             if len(np.intersect1d(*sides, True)) > _IN_BOTH * min(map(len, sides)):
                 return True
-        if strays_only:
+        if cautious:
+            before = self.times[start - 1] if start > self.first else 0
+            after = self.times[stop] if stop < len(self.times) else np.inf
+            first, last = self.times[[start, stop - 1]]
+            tight = last - first <= _TIGHT * min(first - before, after - last)
+            tight &= np.ptp(logs) < _BRIEF or last - first < _BRIEF * self.times[-1] / 10
+            if tight or self.source is None:
+                return not tight or np.ptp(logs) > _FURTHEST_STRAY
             values, counts = np.unique(logs, return_counts=True)
             planned = values[counts >= max(2, counts.max() / 4)]
             return len(planned) != 1 or np.abs(logs - planned).max() > _FURTHEST_STRAY
@@ -110,7 +137,7 @@ class _Sorted:
     def are_pools(self, spans: list[slice]) -> bool:
         """Whether most readings are in pools. With no subjects, those must stand well apart."""
         sizes = np.array([span.stop - span.start for span in spans])
-        sound = sizes >= _FEWEST
+        sound = sizes >= (2 if self.repeated else _FEWEST)
         if self.source is None:
             centres, sds = np.array([(self.times[s].mean(), self.times[s].std()) for s in spans]).T
             gaps = np.diff(centres, prepend=-np.inf, append=np.inf)
