@@ -11,7 +11,8 @@ import numpy as np
 from jaxuq.data.assay import stand_in
 from jaxuq.data.columns import Column, Extras, expected_share
 from jaxuq.data.entries import Groups, combined, first_of_each
-from jaxuq.data.summary import Details, Influence, Readings, Summary
+from jaxuq.data.parts import Details, Influence, Readings
+from jaxuq.data.summary import Summary
 
 # The weight of all groups' kurtosis in each one's, in readings.
 _KURTOSIS_PRIOR = 50

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxuq._arrays import library
 from jaxuq._checks import as_count, as_floats, as_key, as_rows, as_vector, is_traced, require
+from jaxuq.data.arguments import as_floor, first_statistic, least_for_log, not_negative, optional
 from jaxuq.data.assay import Assay
 from jaxuq.data.columns import (
     Column,
@@ -27,42 +28,10 @@ from jaxuq.data.columns import (
 )
 from jaxuq.data.features import features, resampled, total_sigma
 from jaxuq.data.matching import Row, match
+from jaxuq.data.parts import Details, Influence, Readings
 from jaxuq.data.printing import as_text
 from jaxuq.models.base import as_model
 from jaxuq.models.readouts import Readout
-
-
-class Influence(eqx.Module):
-    """A sparse matrix of how each subject moves each column. Its rows have norm one, or zero."""
-
-    column: Int[Array, " entries"]
-    subject: Int[Array, " entries"]
-    value: Float[Array, " entries"]
-    subjects: int = eqx.field(static=True)
-
-
-class Readings(NamedTuple):
-    """Single readings, each with the index of its readout and of its subject."""
-
-    value: Float[Array, " readings"]
-    readout: Int[Array, " readings"]
-    subject: Int[Array, " readings"]
-
-
-class Details(NamedTuple):
-    """What a table knows beyond the mean, standard deviation and size of each group."""
-
-    rows: tuple[Row, ...] | None = None
-    notes: tuple[str, ...] = ()
-    kurtosis: Any = 0.0
-    limits: tuple[Any, Any] | None = None
-    extras: Extras | None = None
-    spread_known: Any = True
-    mean_known: Any = True
-    logged: Any = False
-    """Where the mean and the SD are those of logarithms."""
-    noise_share: Any = None
-    drift: Any = None
 
 
 class Summary(eqx.Module):
@@ -138,7 +107,7 @@ class Summary(eqx.Module):
             raise ValueError(
                 "`geometric` needs `mean` and `sd`, and no `quantiles` or `fractions`."
             )
-        first = _first_statistic(mean, quantiles)
+        first = first_statistic(mean, quantiles)
         if first.ndim == 2:
             each = {
                 "mean": mean,
@@ -173,12 +142,12 @@ class Summary(eqx.Module):
         message = "`sd` must be finite and not negative. It may be NaN only where `n` is 1."
         self.sd = require(jnp.isfinite(sd) & (sd >= 0), message, sd)
         self.assay = Assay(
-            _not_negative(noise, "noise", size),
-            _not_negative(relative_noise, "relative_noise", size),
+            not_negative(noise, "noise", size),
+            not_negative(relative_noise, "relative_noise", size),
             *(as_vector(limit, "limit", finite=False) for limit in details.limits or ()),
-            least_for_log=_least_for_log(self.mean, self.sd, logged) if logged.any() else None,
-            noise_share=_optional(details.noise_share),
-            drift=_optional(details.drift),
+            least_for_log=least_for_log(self.mean, self.sd, logged) if logged.any() else None,
+            noise_share=optional(details.noise_share),
+            drift=optional(details.drift),
         )
         # Traced sizes cannot shape the columns, so a single reading's variance is then all zeros.
         several = np.ones(size, bool) if is_traced(n) else np.asarray(n) > 1
@@ -197,7 +166,7 @@ class Summary(eqx.Module):
             self.n,
             details.kurtosis,
             self.assay,
-            _as_floor(error_floor),
+            as_floor(error_floor),
             extras[1:],
         )
         self.sigma = require(
@@ -375,25 +344,6 @@ class Summary(eqx.Module):
         return repr(self) if is_traced(self) or self.mean.ndim > 1 else as_text(self)
 
 
-def _first_statistic(mean: Any, quantiles: Any) -> Array:
-    """The means, or else some quantiles: whichever gives the shape of a summary."""
-    if mean is not None:
-        return as_floats(mean, "mean")
-    if not isinstance(quantiles, Mapping) or not quantiles:
-        raise TypeError("Give `mean` and `sd`, or `quantiles` such as {0.25: ..., 0.75: ...}.")
-    return as_floats(next(iter(quantiles.values())), "quantiles")
-
-
-def _least_for_log(mean: Array, sd: Array, logged: np.ndarray) -> Float[Array, " r"]:
-    """So far under the readings that only a solver's error or an exact zero lies below it."""
-    least = jnp.exp(jnp.where(logged, mean - 10 - 6 * sd, 0))
-    return jax.lax.stop_gradient(jnp.maximum(least, jnp.finfo(least.dtype).tiny) * logged)
-
-
-def _optional(array: Any) -> Array | None:
-    return None if array is None else jax.device_put(array)
-
-
 def _batch(size: int, arguments: dict[str, Any], **common: Any) -> Summary:
     """Arguments with a row for each summary are mapped over, and the others are shared."""
     mapped = {}
@@ -413,16 +363,3 @@ def _batch(size: int, arguments: dict[str, Any], **common: Any) -> Summary:
         return Summary(**own, **common)
 
     return jax.vmap(one)(list(mapped.values()))
-
-
-def _not_negative(value: Any, name: str, size: int) -> Float[Array, " r"]:
-    vector = per_group(0.0 if value is None else value, name, size)
-    return require(vector >= 0, f"`{name}` must not be negative.", vector)
-
-
-def _as_floor(value: Any) -> Float[Array, " 2"]:
-    floor = as_vector(value, "error_floor")
-    if floor.size > 2:
-        raise ValueError("`error_floor` must be one number, or a pair for means and variances.")
-    floor = require(floor >= 0, "`error_floor` must not be negative.", floor)
-    return floor if floor.size == 2 else floor * np.array([1, 2], floor.dtype)

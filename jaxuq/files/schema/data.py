@@ -3,7 +3,8 @@
 from jaxuq.data.assay import Assay
 from jaxuq.data.columns import Column
 from jaxuq.data.matching import Row
-from jaxuq.data.summary import Influence, Readings, Summary
+from jaxuq.data.parts import Influence, Readings
+from jaxuq.data.summary import Summary
 from jaxuq.files.schema.fields import Entry, Fields
 
 KINDS = {
