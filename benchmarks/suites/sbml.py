@@ -9,6 +9,7 @@ core, and its time is interpolated on logarithmic axes to the same error. Times 
 solves, scaled from as many as take about a second.
 """
 
+import functools
 import importlib.util
 import os
 import statistics
@@ -64,10 +65,12 @@ def compare(folder: Path, scratch: Path, peer: RoadRunners) -> tuple[Row, Row]:
 
     started = time.perf_counter()
     model = case.model()
-    ensemble = uq.push_forward(model, x[:64], backend="fused", progress=False)
+    ensemble = uq.push_forward(model, x[:few], backend="fused", progress=False)
     first = time.perf_counter() - started
-    each, _ = seconds_each(lambda x: uq.push_forward(model, x, progress=False).u, x, 128)
-    title, compiling = f"{folder.name.partition('_')[0]}, {species} species", first - 64 * each
+    solve = functools.partial(uq.push_forward, ensemble.model, progress=False)
+    solve(x[:8], backend="fused")
+    each, _ = seconds_each(lambda x: solve(x).u, x, 128 if species < 200 else 32)
+    title, compiling = f"{folder.name.partition('_')[0]}, {species} species", first - few * each
     note = f"compiles in {compiling:.1f} s"
     ours = Row(title, "jaxuq", N * each, N * each + compiling, error(ensemble.u), note=note)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq.engines.rodas5p import Rodas5P
 from jaxuq.models.base import replaced
 from jaxuq.models.events import Bolus, Dose, When, as_events, changes_field
 from jaxuq.models.ode import ODEModel
@@ -29,6 +30,8 @@ from jaxuq.models.sbml.resets import Reset, resets
 
 # Sizes that leave float32 some room for products, and a tolerance that it cannot hold.
 _FLOAT32_RANGE, _RTOL_FOR_FLOAT64 = (1e-30, 1e30), 4e-7
+# A larger network is almost always stiff, and finding that out would double its compilation.
+_MOST_STATES_TO_TRY_EXPLICITLY = 100
 
 
 class Assembly:
@@ -83,6 +86,8 @@ class Assembly:
         options = dict(self.options)
         if options.get("rtol") is None and _needs_float64(start.plan, field.plan, read):
             options["rtol"] = _RTOL_FOR_FLOAT64
+        if options.get("solver") is None and len(slopes) > _MOST_STATES_TO_TRY_EXPLICITLY:
+            options["solver"] = Rodas5P()
         return ODEModel(
             field,
             start,
