@@ -22,7 +22,9 @@ _UNCHECKED = (
 def load(path: Path) -> Any:
     """A valid document with no submodels. It owns its model, so keep it while using that."""
     text = checked_text(path)
-    document = libsbml.readSBMLFromString(text)
+    # libSBML would add a missing declaration on a line of its own, and then count lines wrongly.
+    declaration = "" if text.startswith("<?xml") else '<?xml version="1.0" encoding="UTF-8"?>'
+    document = libsbml.readSBMLFromString(declaration + text)
     _require_valid(document, path)
     if document.getLevel() < 2:
         raise unsupported(path, ["SBML Level 1"])

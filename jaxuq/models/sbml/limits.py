@@ -1,6 +1,7 @@
 """Measure a file before libSBML reads it, since that recurses and copies without limit."""
 
 import contextlib
+import graphlib
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -10,6 +11,8 @@ MAX_ELEMENTS = 500_000
 # Each operand of an operator counts as a level, since libSBML nests a sum term by term.
 MAX_DEPTH = 2000
 MAX_SUBMODEL_DEPTH = 20
+# libSBML's search for cycles takes time as the cube of a chain's length, or a higher power.
+MAX_CHAINED_FUNCTIONS, MAX_CHAINED_ASSIGNMENTS = 30, 300
 
 _COMP = "{http://www.sbml.org/sbml/level3/version1/comp/version1}"
 
@@ -100,6 +103,7 @@ class _Files:
                 f"{MAX_SUBMODEL_DEPTH} deep."
             )
         if model not in self._sizes:
+            _require_short_chains(path, model)
             references = list(model.iter(_COMP + "submodel"))
             if (source := _attribute(model, "source")) is not None:
                 path, references = _included(path, source), [model]
@@ -108,6 +112,31 @@ class _Files:
             own = sum(1 for _ in model.iter())
             self._sizes[model] = own + sum(self._size(path, part, depth + 1) for part in parts)
         return self._sizes[model]
+
+
+def _require_short_chains(path: Path, model: Element) -> None:
+    assignments = {"assignmentRule": "variable", "initialAssignment": "symbol"}
+    for what, keys, limit in (
+        ("functions", {"functionDefinition": "id"}, MAX_CHAINED_FUNCTIONS),
+        ("assignments", assignments, MAX_CHAINED_ASSIGNMENTS),
+    ):
+        reads = {
+            element.get(key): {(name.text or "").strip() for name in element.iterfind(".//{*}ci")}
+            for tag, key in keys.items()
+            for element in model.iterfind(f"*/{{*}}{tag}")
+        }
+        order = graphlib.TopologicalSorter({k: names & reads.keys() for k, names in reads.items()})
+        with contextlib.suppress(graphlib.CycleError):
+            order.prepare()
+        # Whatever a cycle holds up counts as one long chain.
+        length = len(reads)
+        while ready := order.get_ready():
+            order.done(*ready)
+            length -= len(ready) - 1
+        if length > limit:
+            raise ValueError(
+                f"{path.name} has a chain or a cycle of over {limit} {what}, each using the next."
+            )
 
 
 def _attribute(element: Element, name: str) -> str | None:
