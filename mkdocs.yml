@@ -19,6 +19,7 @@ nav:
   - Models: models.md
   - Reaction networks: reactions.md
   - Simulators that are not JAX: simulators.md
+  - SBML models: sbml.md
   - Priors: priors.md
   - Measurements: data.md
   - Populations: populations.md

@@ -46,7 +46,7 @@ def test_a_pages_code_runs(page, tmp_path, users_process):
 def test_importing_loads_nothing_heavy_and_sets_nothing():
     program = (
         "import sys, jax, jaxuq; "
-        "heavy = 'matplotlib pandas cantera numba tqdm scipy.stats'.split(); "
+        "heavy = 'matplotlib pandas cantera libsbml numba tqdm scipy.stats'.split(); "
         "print([name for name in heavy if name in sys.modules], jax.config.jax_enable_x64)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[] False\n"

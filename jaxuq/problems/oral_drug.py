@@ -40,10 +40,10 @@ def simulated_table(seed: int = 0) -> "pd.DataFrame":
         subjects = medians * np.exp(spreads * rng.normal(size=(SUBJECTS, len(TRUTH))))
         readings = np.array([levels(dose, *subject) for subject in subjects])
         readings *= 1 + RELATIVE_NOISE * rng.normal(size=readings.shape)
-        for substance, table in zip(("drug", "metabolite"), readings.T, strict=True):
+        for name, table in zip(("drug", "metabolite"), readings.T, strict=True):
             for hour, values in zip(HOURS, table, strict=True):
-                rows.append((dose, substance, hour, values.mean(), values.std(ddof=1), SUBJECTS))
-    return pd.DataFrame(rows, columns=["dose", "substance", "time", "mean", "sd", "n"])
+                rows.append((dose, name, hour, values.mean(), values.std(ddof=1), SUBJECTS))
+    return pd.DataFrame(rows, columns=["dose", "observable", "time", "mean", "sd", "n"])
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import graphlib
 from pathlib import Path
+from typing import Any
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
@@ -44,11 +45,11 @@ def _text(path: Path) -> str:
 
 
 def _tree(path: Path, text: str) -> Element:
-    parser: ElementTree.XMLPullParser = ElementTree.XMLPullParser(["start", "end"])
+    parser: Any = ElementTree.XMLPullParser(["start", "end"])
     parser.feed(text)
     # For each open element: how deep its children go, and how many it has had.
     open_elements, element = [[0, 0]], None
-    for event, element in parser.read_events():  # pyright: ignore[reportAssignmentType]
+    for event, element in parser.read_events():
         if event == "start":
             open_elements.append([0, 0])
         else:
