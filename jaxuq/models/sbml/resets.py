@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 from jaxuq.models.sbml.contents import Trigger
 from jaxuq.models.sbml.equations import Equations
-from jaxuq.models.sbml.formulas import TIME, Formula, apply, in_order, node, substituted, truth
+from jaxuq.models.sbml.formulas import (
+    TIME,
+    ZERO,
+    Formula,
+    apply,
+    in_order,
+    node,
+    substituted,
+    truth,
+)
 
 _STEPWISE = ("less", "less_equal", "floor", "ceil", "rint")
 
@@ -27,6 +36,7 @@ def resets(equations: Equations) -> tuple[list[Reset], int]:
     events = [event for event in equations.contents.events if event.assignments]
     written = [set(_changes(equations, _values(equations, event))) for event in events]
     writers = Counter(position for positions in written for position in positions)
+    moving = [_state(i) for i, slope in enumerate(equations.slopes()) if slope is not ZERO]
     stores, applied, size = [], [], len(equations.states)
     for event, own in zip(events, written, strict=True):
 
@@ -34,7 +44,7 @@ def resets(equations: Equations) -> tuple[list[Reset], int]:
             read = (part.detail for part in in_order(formulas) if part.op == "state")
             return any(writers[position] > (position in own) for position in read)
 
-        condition, values = _locatable(equations, event), _values(equations, event)
+        condition, values = _locatable(equations, event, moving), _values(equations, event)
         if event.from_trigger_time and is_disturbed(*values.values()):
             stores.append(Reset(condition, dict(enumerate(values.values(), size)), event.at_start))
             values = {name: _state(position) for position, name in enumerate(values, size)}
@@ -46,16 +56,15 @@ def resets(equations: Equations) -> tuple[list[Reset], int]:
     return stores + applied, size - len(equations.states)
 
 
-def _locatable(equations: Equations, event: Trigger) -> Formula:
+def _locatable(equations: Equations, event: Trigger, moving: list[Formula]) -> Formula:
     """The trigger. An equality that holds only for an instant would be stepped over."""
-    condition = equations(event.condition)
-    if (test := truth(condition)).op == "equal" and TIME in test.args:
-        moment = test.args[test.args[0] is TIME]
+    condition = truth(equations(event.condition))
+    if condition.op == "equal" and TIME in condition.args:
+        moment = condition.args[condition.args[0] is TIME]
         if not moment.reads:
             is_ahead = apply("less_equal", equations(node("at_start", TIME)), moment)
             return apply("logical_and", is_ahead, apply("less_equal", moment, TIME))
-    contents, flowing = equations.contents, {TIME}
-    flowing |= {_state(equations.states[name]) for name in (*contents.flows, *contents.rates)}
+    flowing = {TIME, *moving}
     for part in in_order([condition]):
         if flowing.isdisjoint(part.args) or part.op in _STEPWISE:
             continue
