@@ -112,9 +112,8 @@ class Linear(eqx.Module):
         return jnp.zeros_like(y).at[sources].add(-flows).at[sinks].add(flows)
 
 
-@pytest.mark.parametrize(
-    "size", [6, pytest.param(150, marks=pytest.mark.slow)], ids=["small", "large"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [6, 150], ids=["small", "large"])
 def test_a_stiff_network_factorised_in_loops_has_the_derivatives_of_its_exponential(
     size, monkeypatch
 ):
@@ -156,6 +155,7 @@ def test_the_probe_limits_the_steps_at_rest(either_way):
     assert jax.grad(lambda x: model(x)[0])(1.0) == pytest.approx(1 - np.cos(30), abs=2e-4)
 
 
+@pytest.mark.slow
 def test_a_wrapped_model_runs_in_the_kernel_and_has_jacobians():
     ensemble = uq.push_forward(lambda x: jnp.log(dosed(np.array(P))(10**x)), np.log10(X))
     exact = jax.vmap(jax.jacfwd(lambda x: jnp.log(dosed_exactly(P, 10**x))))(np.log10(X))
@@ -207,3 +207,11 @@ def test_a_lag_a_threshold_and_a_reset_have_derivatives(solver, either_way):
     x = np.array([[0.5, 1.5, 1.0], [1.3, 0.7, 0.4]])
     for derivative in (jax.jacfwd, jax.jacrev):
         assert_close(jax.jit(jax.vmap(derivative(model)))(x), jax.vmap(derivative(exactly))(x))
+
+
+@pytest.mark.slow
+def test_a_model_with_many_readings_may_be_an_argument():
+    times = np.random.default_rng(0).uniform(0, 3, 1100)
+    model = uq.ODEModel(lambda t, y, x: -x * y, [1, 2], times, solver=SOLVERS[0])
+    u = eqx.filter_jit(lambda model: jax.vmap(model)(X))(model)
+    assert_close(u.reshape(len(X), -1, 2), np.exp(-X[:, None] * times[:, None]) * [1, 2])

@@ -10,6 +10,12 @@ import jaxuq as uq
 TSIT5 = diffrax.Tsit5()
 
 
+@pytest.fixture(autouse=True)
+def on_diffrax(monkeypatch):
+    """The fused kernel's derivatives have their own tests."""
+    monkeypatch.setattr("jaxuq.engines.ode.job_for", lambda *_: None)
+
+
 def decay(t, y, x):
     return -x[0] * y
 

@@ -51,8 +51,8 @@ def push_forward(
     unless `progress` says otherwise. It also works under `jit`, `vmap`, `grad` and `jacfwd`, on one
     device unless `devices` lists more.
 
-    `backend` forces "diffrax" or "fused" for an `ODEModel`. By default an eager run on the CPU
-    takes the fused kernel if that can run the model and repays its compilation.
+    `backend` forces "diffrax" or "fused" for an `ODEModel`, also inside a function. By default the
+    fused kernel runs if it can, and in an eager call if it also repays its compilation.
 
     With an `executor`, such as a process pool or a Dask client, `model` is a *simulator*: an
     ordinary Python function of a NumPy vector. It runs once at each node, and a run that raises

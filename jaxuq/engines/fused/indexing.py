@@ -12,7 +12,7 @@ from jax.lax import GatherScatterMode
 from jaxuq.engines.fused import elementwise
 from jaxuq.engines.fused import scalars as s
 from jaxuq.engines.fused.arrays import Scalars, all_known, apply, from_values, result_shape
-from jaxuq.engines.fused.scalars import Scalar, Unsupported
+from jaxuq.engines.fused.scalars import Node, Scalar, Unsupported
 
 MAX_TABLE = 1024
 
@@ -96,8 +96,34 @@ def _gather(eqn: JaxprEqn, a: Scalars, indices: Scalars) -> Scalars:
         return at(_as_indices(eqn, indices))
     # One place before the table and one after it stand for all the indices out of range.
     shifted = np.expand_dims(apply(lambda i: i + 1.0, indices)[..., 0], layout.offset_dims)
-    size = a.shape[layout.start_index_map[0]] + 2
+    axis = layout.start_index_map[0]
+    if eqn.params["slice_sizes"][axis] == 1 and _can_be_loaded(np.moveaxis(a, axis, -1), indices):
+        first, outside = (at(np.full(indices.shape, number)) for number in (0, -1))
+        return apply(functools.partial(_load, a.shape[axis]), first, shifted, outside)
+    size = a.shape[axis] + 2
     return _look_up(shifted, size, lambda number: at(np.full(indices.shape, number - 1)))
+
+
+def _can_be_loaded(tables: Scalars, indices: Scalars) -> bool:
+    """Whether each table is an array of the kernel, and all samples share the indices.
+
+    So it is with the states at each stop, when the times of the readings are traced.
+    """
+    loads = (node for node in s.nodes_of(indices.flat) if node.op == "load")
+    return all(load.args[0].place == "shared" for load in loads) and all(
+        s.is_result_of("load", table[0])
+        and table[0].args[0].place == "local"
+        and all(s.is_load(a, table[0].args[0]) and a.args[1] == i for i, a in enumerate(table))
+        for table in tables.reshape(-1, tables.shape[-1])
+    )
+
+
+def _load(size: int, first: Node, shifted: Scalar, outside: Scalar) -> Scalar:
+    """The entry before `shifted` of the array that starts with `first`."""
+    place = s.smaller(s.larger(shifted - 1.0, 0.0), size - 1.0)
+    entry = first.args[0][int(place) if s.is_known(place) else Node("to_index", "index", place)]
+    is_filled = s.is_known(outside)
+    return s.where(s.compare("eq", place, shifted - 1.0), entry, outside) if is_filled else entry
 
 
 def _scatter(

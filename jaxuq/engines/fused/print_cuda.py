@@ -16,6 +16,7 @@ _OPERATORS = {
     **{"and": "{} && {}", "or": "{} || {}", "not": "!{}", "any": "{}", "select": "{} ? {} : {}"},
     "fusible_mul": "{} * {}",
     "single": "float({})",
+    "to_index": "int({})",
 }
 _CONTROL = {
     "loop": "#pragma unroll 1\nfor (;;) {{",

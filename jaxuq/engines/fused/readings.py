@@ -79,7 +79,9 @@ class OutputWriter:
         for node in s.in_order(self.outputs, s.operands):
             if node.op == "load":
                 cells, index = node.args
-                stops = {index} if cells in self.state_of else set()
+                stops = (
+                    {index if s.is_known(index) else _SEVERAL} if cells in self.state_of else set()
+                )
                 place = index in varied[cells] if cells.place == "shared" else index
                 form = "state" if stops else (cells, place)
             else:

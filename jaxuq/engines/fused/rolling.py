@@ -221,4 +221,5 @@ class _Roller:
 
 def _spelling(index: Scalar) -> Any:
     """Equal for indices that are the same formula."""
-    return (index.op, *map(_spelling, index.args)) if type(index) is Node else index
+    is_sum = type(index) is Node and index.op != "to_index"
+    return (index.op, *map(_spelling, index.args)) if is_sum else index
