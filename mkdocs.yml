@@ -17,6 +17,7 @@ nav:
   - Which method to use: index.md
   - Tutorial: tutorial.md
   - Models: models.md
+  - Doses, jumps and steady states: events.md
   - Reaction networks: reactions.md
   - Simulators that are not JAX: simulators.md
   - SBML models: sbml.md
