@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 from scipy.integrate import solve_ivp
+from scipy.linalg import expm
 from scipy.optimize import brentq
 
 import jaxuq as uq
@@ -125,6 +126,24 @@ def regrowth(rng):
     return Case(uq.ODEModel(field, [1, 1e6], ts, observe=observe), exact, [1, 0.8], [14, 1])
 
 
+def rebound(rng):
+    """Infected cells and the virus that they shed, which may be cleared a thousand times faster."""
+    stop = rng.uniform(10, 20)
+
+    def rates(infecting, x):
+        return [[-x[0], infecting * x[1]], [1.0, -x[1]]]
+
+    def exact(x):
+        treated, free = (np.array(rates(share * x[2] * x[0], x)) for share in (0.01, 1))
+        return expm(free * (40 - stop)) @ expm(treated * stop) @ [1, 1 / x[1]]
+
+    def field(t, y, x):
+        return jnp.array(rates(jnp.where(t < stop, 0.01, 1) * x[2] * x[0], x)) @ y
+
+    model = uq.ODEModel(field, lambda x: jnp.array([1, 1 / x[1]]), [40.0])
+    return Case(model, exact, [1, 3, 1.8], [2, 3000, 2.3])
+
+
 def time_above(rng):
     """How long an oral dose stays above a level, which may be just under its peak."""
 
@@ -208,5 +227,5 @@ def firing(rng):
 
 FAMILIES = {
     **{f.__name__: lambda rng, f=f: forced(rng, f) for f in (window, repeated, gaussian, table)},
-    **{f.__name__: f for f in (saturating, regrowth, time_above, thermostat, firing)},
+    **{f.__name__: f for f in (saturating, regrowth, rebound, time_above, thermostat, firing)},
 }

@@ -4,6 +4,7 @@
 which the fused kernel traces, so both engines take the same steps and fail for the same reasons.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import diffrax
@@ -13,11 +14,13 @@ from jax.lax import stop_gradient
 from jaxtyping import Array
 
 from jaxuq._compiled import filter_jit
+from jaxuq.engines.lockstep import where_needed
 from jaxuq.engines.rodas5p import Rodas5P
 from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.status import SolveStatus
-from jaxuq.engines.system import State
+from jaxuq.engines.system import Dynamics, State
 from jaxuq.engines.tolerances import Tolerances
+from jaxuq.engines.traps import watch_floor
 
 # The next step is h · clip(SAFETY · error^(−1/order), SHRINK, GROW), with the error in units of the
 # tolerance (Hairer, Nørsett and Wanner, Solving Ordinary Differential Equations I, II.4).
@@ -48,16 +51,15 @@ class StepError(NamedTuple):
 class Advice(NamedTuple):
     """What `review` says of a trial step. Every entry is a float, or None if the model needs none.
 
-    `trial` is the state before any transition, and a state that is `floorless` is held to `rtol`
-    alone. `error` is a second estimate of the step's. A finite `retry` rejects the step for one
-    that long. The rest holds if the step is accepted: the new `peak` and `status`, the `limit` of
-    the next step, the `shift` to subtract from the time, and the step size to `restart` from.
+    `trial` is the state before any transition, and `error` a second estimate of the step's error.
+    A finite `retry` rejects the step for one that long. The rest holds if the step is accepted: the
+    new `peak` and `status`, the `limit` of the next step, the `shift` to subtract from the time,
+    and the step size to `restart` from.
     """
 
     trial: State
     peak: State
     status: Array
-    floorless: State | None = None
     retry: Array | None = None
     limit: Array | None = None
     shift: Array | None = None
@@ -70,6 +72,9 @@ class Progress(NamedTuple):
 
     `rounding` is Σ ε h|λ| over the steps so far, if the scheme watches that. A `limit` shortens the
     next step without changing `h`. It is zero when a transition is due.
+
+    `floors` multiplies each state's floor. A solve has `strayed` if the floor has allowed some
+    state an error well above `rtol` of its size, which `traps.watch_floor` then looks into.
     """
 
     peak: State
@@ -80,6 +85,8 @@ class Progress(NamedTuple):
     stiff_steps: Array
     status: Array
     limit: Array | None = None
+    floors: State | None = None
+    strayed: Array | None = None
 
     @staticmethod
     def at_start(y0: State, status: Array) -> "Progress":
@@ -130,7 +137,7 @@ class Controller(diffrax.AbstractStepSizeController):
         error_order: Any,
         controller_state: Progress,
     ) -> Any:
-        return _adapt(self, t0, t1, y0, y1_candidate, y_error, controller_state)
+        return _adapt(self, t0, t1, y0, y1_candidate, y_error, controller_state, args[0])
 
     def is_idle(self) -> Array:
         return ~self.unfinished(self.earlier._replace(elapsed=jnp.zeros_like(self.length)))
@@ -184,8 +191,7 @@ class Controller(diffrax.AbstractStepSizeController):
         running, size = self.unfinished(progress), jnp.maximum(jnp.abs(y), jnp.abs(trial))
         peak = jnp.maximum(progress.peak, size)
         is_new = self.tolerances.is_brief(h, progress.elapsed, self.length) & (progress.peak == 0)
-        floorless = None if advice is None else advice.floorless
-        weights = jnp.where(is_new, 0, 1 / self._allowance(size, peak, floorless))
+        weights = jnp.where(is_new, 0, 1 / self._allowance(size, peak, progress.floors))
         # Adding 0 y turns an infinite state, whose weight is zero, into a rejection.
         squared = _squared_norm(estimate.error + 0 * trial, weights) / (len(y) // (1 + self.probed))
         if advice is not None and advice.error is not None:
@@ -210,6 +216,12 @@ class Controller(diffrax.AbstractStepSizeController):
             accepted, progress = _advised(progress, advice, accepted)
             peak = jnp.append(advice.peak, peak[len(advice.peak) :])
         progress = progress._replace(peak=jnp.where(accepted, peak, progress.peak))
+        if progress.strayed is not None:
+            # The norm lets one of n states err by √n times its allowance.
+            n = len(y) // (1 + self.probed)
+            excess = jnp.abs(estimate.error[:n]) - (3 + n**0.5) * self.tolerances.rtol * size[:n]
+            strays = stepping & accepted & (excess > 0).any()
+            progress = progress._replace(strayed=jnp.where(strays, 1, progress.strayed))
         going_on = stepping & ~(accepted & last) & (progress.status == SolveStatus.OK)
         progress = self._give_up_if_hopeless(progress, estimate, weights, h, accepted, going_on)
         after = jnp.where(last, self.length, progress.elapsed + h)
@@ -248,12 +260,13 @@ class Controller(diffrax.AbstractStepSizeController):
             status = jnp.where(rounding > MOST_ROUNDING, jnp.int32(SolveStatus.IMPRECISE), status)
         return progress._replace(stiff_steps=stiff_steps, status=status)
 
-    def _allowance(self, size: State, peak: State, floorless: State | None) -> State:
-        allowed, atol = self.tolerances.relative(size, peak), self.tolerances.atol
-        if floorless is not None:
-            # Only a tighter attempt has such states, and they may need thousands of steps.
-            alone = 10 * self.tolerances.rtol * size + self.tolerances.underflow(size.dtype)
-            allowed = jnp.where(jnp.tile(floorless, 1 + self.probed) > 0, alone, allowed)
+    def _allowance(self, size: State, peak: State, floors: State | None) -> State:
+        floor, atol = self.tolerances.floor(peak), self.tolerances.atol
+        if floors is not None:
+            floor = jnp.tile(floors, 1 + self.probed) * floor + self.tolerances.underflow(
+                size.dtype
+            )
+        allowed = self.tolerances.rtol * size + floor
         if not self.probed:
             return allowed + atol
         own, probe = jnp.split(allowed, 2)
@@ -291,14 +304,18 @@ def _adapt(
     y1: Any,
     report: tuple[StepError, Advice | None],
     old: Progress,
+    dynamics: Dynamics,
 ) -> Any:
-    estimate, advice = report
-    y1 = y1 if advice is None else (advice.trial, *y1[1:])
-    y, trial, last = jnp.concatenate(y0), jnp.concatenate(y1), t1 >= controller.length
+    (estimate, advice), y, last = report, jnp.concatenate(y0), t1 >= controller.length
+    trial = jnp.concatenate(y1 if advice is None else (advice.trial, *y1[1:]))
     # Rounding may lengthen a step of a few ulps, and a rejection must still shorten the next.
     h = jnp.minimum(t1 - t0, old.h)
     arguments = stop_gradient((old, y, trial, estimate, h, last, advice))
     accepted, progress = stop_gradient(controller).judge(*arguments)
+    if progress.strayed is not None:
+        now, tolerances = jnp.where(accepted, y1[0], y0[0]), stop_gradient(controller.tolerances)
+        examined = partial(watch_floor, dynamics, tolerances, progress, now)
+        progress = where_needed(progress.strayed > 0, examined, progress)
     # Only the time is differentiated, since it follows the times of the stops and the crossings.
     shift = 0 if advice is None or advice.shift is None else advice.shift
     progress = progress._replace(elapsed=jnp.where(accepted, t1 - shift, t0))

@@ -15,13 +15,13 @@ from jaxtyping import Array
 from jaxuq.engines.controller import Advice, Progress
 from jaxuq.engines.lockstep import where_needed
 from jaxuq.engines.scheme import Scheme
-from jaxuq.engines.status import SolveStatus, status_of_inputs
+from jaxuq.engines.status import status_of_inputs
 from jaxuq.engines.switching.crossings import locate
 from jaxuq.engines.switching.mode import Mode
 from jaxuq.engines.switching.transition import Transition, first_mode, transition
 from jaxuq.engines.system import Dynamics, Segment, State, System
 from jaxuq.engines.tolerances import Tolerances
-from jaxuq.engines.traps import forcing_error, keep_sign, watch_floor
+from jaxuq.engines.traps import forcing_error, keep_sign
 
 # If the forcing may be narrow, a solve takes at least this many steps.
 FEWEST_FORCED_STEPS = 64
@@ -48,6 +48,8 @@ def start(system: System, scheme: Scheme, arrays: Any, x: Array, tighter: Array)
     if survey.has_transients:
         tolerances = tolerances._replace(first=_FIRST_FORCED_STEP * duration)
         progress = progress._replace(h=tolerances.first)
+    if system.watches_floor:
+        progress = progress._replace(floors=jnp.ones_like(y0), strayed=jnp.zeros_like(duration))
     if system.magnifies:
         tolerances = tolerances._replace(magnified=_states_read(system, arrays, x))
     if survey.switches:
@@ -87,19 +89,14 @@ def review(
     """Check the step from `y` to `trial`. `peak` is each state's largest size before it."""
     system, mode, stepped = dynamics.system, dynamics.mode, trial
     zero = jnp.zeros((), y.dtype)
-    retry = limit = floorless = restarts = None
-    status = zero
+    retry = limit = restarts = None
     if mode is not None:
         trial = jnp.where(mode.pending > 0, y, trial)
     if system.survey.saturates:
         trial, retry = keep_sign(dynamics, tolerances, peak, t1, t1 - t0, y, trial)
         limit, restarts = zero + jnp.inf, (trial != stepped).any()
     peak = stop_gradient(jnp.maximum(peak, jnp.maximum(jnp.abs(y), jnp.abs(trial))))
-    if system.watches_floor:
-        trial, floorless, doubtful = watch_floor(dynamics, tolerances, peak, t1, y, trial)
-        floorless = floorless.astype(y.dtype)
-        status = jnp.where(doubtful, SolveStatus.UNDERFLOW.value, zero)
-    advice = Advice(stop_gradient(trial), peak, status, floorless, retry, limit)
+    advice = Advice(stop_gradient(trial), peak, zero, retry, limit)
     if system.survey.has_narrow_forcing:
         advice = advice._replace(error=forcing_error(dynamics, t0, t1, y))
     if mode is None:
@@ -116,7 +113,7 @@ def review(
     advice = advice._replace(
         # A state that an event has emptied is exactly zero, and has not sunk.
         peak=jnp.where((after.y == 0) & (trial != 0), 0, peak),
-        status=jnp.maximum(status, after.status),
+        status=after.status,
         retry=retry,
         limit=after.limit,
         shift=after.shift,
@@ -127,16 +124,19 @@ def review(
     return Reviewed(after.y, after.mode, due if restarts is None else due | restarts, advice)
 
 
-def arrive(dynamics: Dynamics, progress: Progress, y: State) -> tuple[State, Any, Progress]:
+def arrive(
+    dynamics: Dynamics, tolerances: Tolerances, progress: Progress, y: State
+) -> tuple[State, Any, Progress]:
     """The state, mode and progress after the end of a segment and its dose."""
     segment, mode = dynamics.segment, dynamics.mode
+    if tolerances.magnified is not None:
+        # Its logarithm is then not finite, where it would be finite and wrong.
+        y = jnp.where((tolerances.tighter > 0) & tolerances.is_lost(y), 0, y)
     if mode is None:
         return y if segment.jump is None else y + segment.jump, None, progress
     # If a crossing fell on the stop, no step has made up for its shift in time.
-    left, slope = (
-        segment.length - progress.elapsed,
-        stop_gradient(dynamics.field(segment.length, y)),
-    )
+    left = segment.length - progress.elapsed
+    slope = stop_gradient(dynamics.field(segment.length, y))
     y += (left - stop_gradient(left)) * jnp.where(jnp.isfinite(slope), slope, 0)
     pending = jumped = jnp.zeros((), bool)
     if segment.jump is not None:

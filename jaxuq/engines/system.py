@@ -95,10 +95,7 @@ class System:
     @property
     def is_reviewed(self) -> bool:
         """Whether its steps need `review`, besides error control."""
-        survey = self.survey
-        return (
-            survey.switches or survey.saturates or survey.has_narrow_forcing or self.watches_floor
-        )
+        return self.survey.switches or self.survey.saturates or self.survey.has_narrow_forcing
 
     @property
     def has_regimes(self) -> bool:

@@ -87,6 +87,10 @@ class Tolerances(NamedTuple):
     def is_brief(self, h: Array, elapsed: Array, length: Array) -> Array:
         return h <= self.brief * (elapsed + self.brief * length)
 
+    def is_lost(self, y: State) -> Array:
+        """Whether each state is too near underflow to be followed."""
+        return jnp.abs(y) < 1e3 * self.underflow(y.dtype)
+
     @staticmethod
     def underflow(dtype: Any) -> float:
         """The size below which a state's products with small rates lose their digits."""

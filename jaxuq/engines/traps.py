@@ -8,11 +8,12 @@ from jax.lax import stop_gradient
 from jaxtyping import Array
 
 from jaxuq.engines.lockstep import where_needed
+from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.system import Dynamics, State
 from jaxuq.engines.tolerances import Tolerances
 
 # Each round drops the states that do not grow, and so removes one link of a decaying chain.
-_ROUNDS_AT_UNDERFLOW = 3
+_ROUNDS_AT_UNDERFLOW = 2
 _TAIL_ERROR = 2e-4
 _MOST_FALL = 8
 
@@ -63,10 +64,8 @@ def keep_sign(
     return jnp.where(wrong, 0, trial), jnp.where(far.any(), shorter, jnp.inf)
 
 
-def watch_floor(
-    dynamics: Dynamics, tolerances: Tolerances, peak: State, t: Array, y: State, trial: State
-) -> tuple[State, Array, Array]:
-    """The trial state, which states lose their tolerance's floor, and whether to give up.
+def watch_floor(dynamics: Dynamics, tolerances: Tolerances, progress: Any, y: State) -> Any:
+    """The controller's `progress`, for a solve that has `strayed` and is now at `y`.
 
     A state is *sunk* if it has fallen so far that the floor, and not `rtol`, sets its error. That
     is harmless unless the error is later magnified: by a logarithm in the readouts, or by growth in
@@ -74,33 +73,36 @@ def watch_floor(
     sunk state with no floor if it is *closed*, meaning fed by none but sunk states. That ends at
     underflow.
     """
-    size = stop_gradient(jnp.maximum(jnp.abs(y), jnp.abs(trial)))
-    sunk = (tolerances.floor(peak) > 3 * tolerances.rtol * size) & (peak > 10 * size)
-    deep, least = tolerances.tighter > 0, tolerances.underflow(y.dtype)
-    is_lost = jnp.abs(trial) < 1e3 * least
+    dynamics, t, y = stop_gradient((dynamics._replace(mode=None), progress.elapsed, y))
+    size, peak = jnp.abs(y), progress.peak[: len(y)]
+    sunk = (10 * size < peak) & (3 * tolerances.rtol * size < tolerances.floor(peak))
+    deep, may_grow = tolerances.tighter > 0, not dynamics.system.survey.is_linear
+    no, is_lost = jnp.zeros((), bool), tolerances.is_lost(y)
 
-    def examine() -> tuple[Array, Array]:
-        fixed, point = stop_gradient((dynamics, jnp.where(sunk, 0, trial)))
-        inflow, linear = jax.linearize(lambda y: fixed.field(stop_gradient(t), y), point)
+    def examine() -> tuple[State, Array]:
+        inflow, linear = jax.linearize(lambda y: dynamics.field(t, y), jnp.where(sunk, 0, y))
         closed = sunk & (inflow == 0)
-        if dynamics.system.survey.is_linear:
-            return closed, jnp.zeros((), bool)
+        floors = jnp.where(deep & closed, 0, jnp.ones_like(y))
+        if not may_grow:
+            return floors, no
 
         def growing(among: Any) -> Array:
-            return among & (linear(jnp.where(among, size + least, 0)) > 0)
+            return among & (linear(jnp.where(among, size + tolerances.underflow(y.dtype), 0)) > 0)
 
         def still_growing() -> Array:
-            among = grows
+            among = growing(grows)
+            followed = ~deep & (among & ~is_lost).any()
             for _ in range(_ROUNDS_AT_UNDERFLOW):
                 among = growing(among)
-            return (among & is_lost).any()
+            return followed | (among & is_lost).any()
 
+        # Growth that lasts must be fed by states that grow too.
         grows = closed & growing(sunk)
-        lost = where_needed((grows & is_lost).any(), still_growing, jnp.zeros((), bool))
-        return closed, lost | ~deep & (grows & ~is_lost).any()
+        return floors, where_needed(grows.any(), still_growing, no)
 
-    needed = sunk.any() & (deep | (not dynamics.system.survey.is_linear))
-    closed, doubtful = where_needed(needed, examine, (jnp.zeros_like(sunk), jnp.zeros((), bool)))
+    matters = (progress.strayed > 0) & (progress.status == SolveStatus.OK) & sunk.any()
+    floors, doubtful = where_needed(matters & (deep | may_grow), examine, (progress.floors, no))
     if tolerances.magnified is not None:
-        doubtful |= ~deep & (sunk & (tolerances.magnified > 0)).any()
-    return jnp.where(deep & closed & is_lost, 0, trial), deep & closed, doubtful
+        doubtful |= matters & ~deep & (sunk & (tolerances.magnified > 0)).any()
+    status = jnp.where(doubtful, jnp.int32(SolveStatus.UNDERFLOW), progress.status)
+    return progress._replace(floors=floors, strayed=matters.astype(y.dtype), status=status)

@@ -78,7 +78,7 @@ def integrate(
         state = tuple(ys[0] for ys in solution.ys)  # pyright: ignore[reportOptionalIterable]
         if mode is not None:
             dynamics = dynamics._replace(mode=solution.solver_state[1])  # pyright: ignore[reportOptionalSubscript]
-        y, mode, progress = arrive(dynamics, solution.controller_state, state[0])  # pyright: ignore[reportArgumentType]
+        y, mode, progress = arrive(dynamics, tolerances, solution.controller_state, state[0])  # pyright: ignore[reportArgumentType]
         probes = [p if segment.jump is None else p + change.jump for p in state[1:]]
         return ((y, *probes), mode, progress), y
 

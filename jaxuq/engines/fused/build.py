@@ -29,6 +29,7 @@ from jaxuq.engines.scheme import Scheme
 from jaxuq.engines.status import checked
 from jaxuq.engines.system import Dynamics, Segment, System
 from jaxuq.engines.tolerances import Tolerances
+from jaxuq.engines.traps import watch_floor
 
 MAX_STATES = 4000
 MAX_READINGS = 1_000_000
@@ -99,7 +100,9 @@ class _Builder:
             _set(program, (slope[0], progress), (slope[1], begun))
             with program.repeat_while(s.anywhere(self._control(Controller.unfinished))):
                 self._step(formulas)
-            arrived = self._on_dynamics(arrive, self.progress, (self.vector, self.y), exact=False)
+            arrived = self._on_dynamics(
+                arrive, self.tolerances, self.progress, (self.vector, self.y), exact=False
+            )
             _set(program, (self.y, self.mode[1], progress), arrived)
             readings.record(self.index, self.y)
             program.assign((self.index, self.index + 1))
@@ -148,6 +151,11 @@ class _Builder:
                 program.assign((formulas.time, progress.elapsed), (formulas.state, self.y))
                 fresh = map(partial(s.where, restarts), formulas.slope, self.slope)
                 program.assign((self.slope, list(fresh)))
+        if self.system.watches_floor:
+            with program.only_if(s.anywhere(progress.strayed > 0)):
+                arguments = self.tolerances, self.progress, (self.vector, self.y)
+                examined = self._on_dynamics(watch_floor, *arguments, exact=False, program=program)
+                _set(program, progress, examined)
 
     def _review(self, trial: Vector, h: Scalar, last: Scalar) -> tuple[Reviewed, Argument]:
         """The review of a trial step, and its advice."""

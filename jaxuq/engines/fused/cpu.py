@@ -29,6 +29,9 @@ _SPARE_STACK_BYTES = 2**18
 
 _FIRST_ROOM = 2**16
 
+# A longer program takes too long to compile for more than one register of samples.
+_MOST_TO_WIDEN = 6000
+
 _SIGNATURE = ctypes.CFUNCTYPE(
     None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
 )
@@ -49,7 +52,8 @@ class CpuKernel:
         host, listing = _host(), Listing(program)
         # A small program waits on its own results, so it has time for more registers of samples.
         size = len(listing.instructions)
-        registers = 4 if size < 800 else 2 if size < 1800 else 1
+        usual = size - listing.rare if size < _MOST_TO_WIDEN else size
+        registers = 4 if usual < 850 else 2 if usual < 1900 else 1
         listing.require_at_most(MAX_CELLS)
         if registers * listing.cell_count > _CELLS_IN_CACHE:
             registers = 1

@@ -53,6 +53,8 @@ class Listing:
         # Each steady value that the body reads, and its place in `_parked` if it has one.
         self._places: dict[Value, int] = {}
         self._parked = Cells("parked", 0)
+        # How many instructions lie in branches that most steps skip.
+        self.rare = 0
         self._write(program.statements)
         self.instructions = self._prologue + self._body
         used = dict.fromkeys(line.cells for line in self.instructions if line.cells)
@@ -88,7 +90,10 @@ class Listing:
                 self._body.append(Instruction("loop"))
                 condition = self._emit(statement.condition, "flag", {})
                 self._body.append(Instruction("exit_unless", (condition,)))
+                start, rare = len(self._body), self.rare
                 self._write(statement.body)
+                if statement.is_rare:
+                    self.rare = rare + len(self._body) - start
                 self._body.append(Instruction("end_loop"))
 
     def _set(self, statement: Assign) -> None:

@@ -56,6 +56,7 @@ class Assign(NamedTuple):
 class While(NamedTuple):
     condition: Node
     body: list[Any]
+    is_rare: bool = False
 
 
 class For(NamedTuple):
@@ -207,7 +208,7 @@ class Program:
     def only_if(self, condition: Node) -> Iterator[None]:
         """A block that runs at most once, as a loop that ends after its first turn."""
         turns = self.variable(0, "index")
-        with self.repeat_while((turns < 1) & condition):
+        with self.inside(While((turns < 1) & condition, [], is_rare=True)):
             yield
             self.assign((turns, turns + 1))
 
