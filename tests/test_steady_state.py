@@ -60,6 +60,13 @@ def test_the_state_is_the_one_that_the_dynamics_reach_and_a_node_with_none_is_fl
         uq.push_forward(model, x)
 
 
+def test_a_reaction_network_starts_at_its_equilibrium():
+    model = uq.ReactionNetwork.from_equations(["A <=> B"], [1, 3]).model(
+        uq.SteadyState({"A": 1}), 1
+    )
+    np.testing.assert_allclose(model([1.0, 3.0]), [0.75, 0.25], rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_the_path_decides_the_end_of_an_epidemic():
     def field(t, y, x):

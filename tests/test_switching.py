@@ -123,11 +123,17 @@ def test_a_smooth_field_has_nothing_to_hold():
         (lambda t: jnp.tanh(1e3 * (t - 14)) - jnp.tanh(1e3 * (t - 14.05)), 0.1),
         (lambda t: jnp.exp(-((jnp.log(t / 14) / 1e-4) ** 2)), 14e-4 * np.sqrt(np.pi)),
         (lambda t: jnp.sin(np.pi * t / 24) ** 20_000, 24 * np.sqrt(2 / np.pi / 20_000.5)),
+        (lambda t: jnp.argmin(jnp.abs(t - jnp.array([13.9, 14, 14.1]))) == 1, 0.1),
         (lambda t: t * jnp.exp(-1e3 * t), 1e-6),
     ],
 )
 def test_a_short_input_is_found_however_it_is_written(forcing, area):
     np.testing.assert_allclose(solve(lambda t, y, x: forcing(t), [area], 24), 2 * area, rtol=2e-5)
+
+
+def test_a_pulse_is_found_where_a_state_keeps_the_time():
+    found = solve(lambda t, y, x: jnp.array([1, jnp.exp(-(((y[0] - 14) / 0.05) ** 2))]), [0, 1], 24)
+    np.testing.assert_allclose(found[1], 1 + 0.05 * np.sqrt(np.pi), rtol=2e-5)
 
 
 def test_the_narrowest_pulse_that_is_found_with_no_help_from_its_formula():
@@ -155,11 +161,10 @@ def test_a_hill_term_has_a_derivative_from_zero(hill, backend):
     np.testing.assert_allclose(found, exact, rtol=1e-4)
 
 
-def test_a_branch_may_be_undefined_past_its_threshold():
-    def tank(t, y, x):
-        return -jnp.sqrt(jnp.maximum(y, 0))
-
-    np.testing.assert_allclose(solve(tank, [1.0], [1, 5]), [0.25, 0], atol=1e-6)
+@pytest.mark.parametrize("level", [lambda y: y, lambda y: jnp.maximum(y, 0)])
+def test_a_tank_runs_dry_although_its_field_is_undefined_below_zero(level):
+    found = solve(lambda t, y, x: -jnp.sqrt(level(y)), [1.0], [1, 5])
+    np.testing.assert_allclose(found, [0.25, 0], atol=1e-6)
 
 
 @pytest.mark.parametrize("solver", [None, pytest.param(uq.Rodas5P(), marks=slow)])

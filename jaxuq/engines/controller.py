@@ -54,7 +54,7 @@ class Advice(NamedTuple):
     `trial` is the state before any transition, and `error` a second estimate of the step's error.
     A finite `retry` rejects the step for one that long. The rest holds if the step is accepted: the
     new `peak` and `status`, the `limit` of the next step, the `shift` to subtract from the time,
-    and the step size to `restart` from.
+    and the step size to `restart` from. A step that is `excused` needs no error estimate.
     """
 
     trial: State
@@ -65,6 +65,7 @@ class Advice(NamedTuple):
     shift: Array | None = None
     restart: Array | None = None
     error: State | None = None
+    excused: Array | None = None
 
 
 class Progress(NamedTuple):
@@ -196,6 +197,8 @@ class Controller(diffrax.AbstractStepSizeController):
         squared = _squared_norm(estimate.error + 0 * trial, weights) / (len(y) // (1 + self.probed))
         if advice is not None and advice.error is not None:
             squared += _squared_norm(advice.error, weights[: len(advice.error)]) / len(advice.error)
+        if advice is not None and advice.excused is not None:
+            squared = jnp.where(advice.excused > 0, 0, squared)
         stepping = running & jnp.logical_not(_is_pending(progress))
         squared = jnp.where(_is_pending(progress), 0, squared)
         accepted, shortened = running & (squared <= 1), last

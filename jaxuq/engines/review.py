@@ -21,7 +21,7 @@ from jaxuq.engines.switching.mode import Mode
 from jaxuq.engines.switching.transition import Transition, first_mode, transition
 from jaxuq.engines.system import Dynamics, Segment, State, System
 from jaxuq.engines.tolerances import Tolerances
-from jaxuq.engines.traps import forcing_error, keep_sign
+from jaxuq.engines.traps import forcing_error, keep_sign, run_dry
 
 # If the forcing may be narrow, a solve takes at least this many steps.
 FEWEST_FORCED_STEPS = 64
@@ -89,14 +89,24 @@ def review(
     """Check the step from `y` to `trial`. `peak` is each state's largest size before it."""
     system, mode, stepped = dynamics.system, dynamics.mode, trial
     zero = jnp.zeros((), y.dtype)
-    retry = limit = restarts = None
+    retry = limit = restarts = excused = None
     if mode is not None:
         trial = jnp.where(mode.pending > 0, y, trial)
+    if system.survey.has_roots:
+        dry = where_needed(
+            jnp.isnan(trial).any(),
+            lambda: run_dry(dynamics, tolerances, peak, t0, t1 - t0, y),
+            jnp.zeros(y.shape, bool),
+        )
+        trial, excused = (
+            jnp.where(dry.any(), jnp.where(dry, 0, y), trial),
+            dry.any().astype(y.dtype),
+        )
     if system.survey.saturates:
         trial, retry = keep_sign(dynamics, tolerances, peak, t1, t1 - t0, y, trial)
         limit, restarts = zero + jnp.inf, (trial != stepped).any()
     peak = stop_gradient(jnp.maximum(peak, jnp.maximum(jnp.abs(y), jnp.abs(trial))))
-    advice = Advice(stop_gradient(trial), peak, zero, retry, limit)
+    advice = Advice(stop_gradient(trial), peak, zero, retry, limit, excused=excused)
     if system.survey.has_narrow_forcing:
         advice = advice._replace(error=forcing_error(dynamics, t0, t1, y))
     if mode is None:

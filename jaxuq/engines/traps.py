@@ -1,4 +1,4 @@
-"""Three ways in which a smooth field defeats error control, and the test for each."""
+"""The ways in which a smooth field defeats error control, and the test for each."""
 
 from typing import Any
 
@@ -62,6 +62,20 @@ def keep_sign(
     share = jnp.where(far, jnp.maximum(0.8 * size / (size + deficit), 0.1), jnp.inf)
     shorter = stop_gradient(jnp.minimum(share.min(), 0.8) * h)
     return jnp.where(wrong, 0, trial), jnp.where(far.any(), shorter, jnp.inf)
+
+
+def run_dry(
+    dynamics: Dynamics, tolerances: Tolerances, peak: State, t: Array, h: Array, y: State
+) -> State:
+    """Which states to set to zero, in place of a step from `y` that gave NaN however brief it was.
+
+    Under y′ = −√y a state reaches zero in a finite time, and every step past that time is NaN. It
+    is done once it lies within its tolerance of zero, if its slope at zero is not negative.
+    """
+    dynamics, t, y = stop_gradient((dynamics, t, y))
+    is_tiny = (y > 0) & (y <= tolerances.floor(peak) + tolerances.atol)
+    is_tiny &= tolerances.is_brief(h, t, dynamics.segment.length)
+    return is_tiny & (dynamics.field(t, jnp.where(is_tiny, 0, y)) >= 0)
 
 
 def watch_floor(dynamics: Dynamics, tolerances: Tolerances, progress: Any, y: State) -> Any:

@@ -17,6 +17,7 @@ from jaxuq.models.equations import Reaction, parse
 from jaxuq.models.mass_action import MassAction
 from jaxuq.models.mechanisms import freeze
 from jaxuq.models.ode import ODEModel, as_events
+from jaxuq.models.steady import SteadyState
 
 
 class ReactionNetwork(eqx.Module):
@@ -74,7 +75,7 @@ class ReactionNetwork(eqx.Module):
 
     def model(
         self,
-        initial: Mapping[str, Any],
+        initial: Mapping[str, Any] | SteadyState,
         ts: Any,
         observe: str | Sequence[str] | None = None,
         *,
@@ -87,8 +88,11 @@ class ReactionNetwork(eqx.Module):
         its initial amount. Other values stay at `rates` and `initial`. By default x is every rate.
 
         Species missing from `initial` start at zero, and by default all are observed. `options`
-        go to `ODEModel`, and their doses may name a species.
+        go to `ODEModel`, and their doses may name a species. `initial` may also be a `SteadyState`
+        whose guess is such a mapping.
         """
+        steady = initial if isinstance(initial, SteadyState) else None
+        initial = initial.guess if isinstance(initial, SteadyState) else initial
         if not hasattr(initial, "items"):
             raise TypeError(f"`initial` must map species to concentrations, but is {initial!r}.")
         position = functools.partial(_position, self.species)
@@ -105,6 +109,8 @@ class ReactionNetwork(eqx.Module):
             varied = [_position(choices, name, "vary") for name in _distinct(vary, "vary")]
             field = _WithRates(self.field, _Varied.of(self.rates, varied))
             start = _Varied.of(start, [place - len(self.equations) for place in varied])
+        if steady is not None:
+            start = SteadyState(start, period=steady.period, field=steady.field)
         events = [
             eqx.tree_at(lambda dose: dose.state, event, position(state, "state"))
             if isinstance(state := getattr(event, "state", None), str)

@@ -23,13 +23,15 @@ class Dependence(NamedTuple):
     """`time` and `state` are the dependence that remains when every switch is held.
 
     A `stepwise` value also depends on an outcome or on the regime. An `unbounded` one has been
-    divided by a function of the state, or is its logarithm, so it may be infinite at zero.
+    divided by a function of the state, or is its logarithm, so it may be infinite at zero. A
+    `shifted` one is made from a difference, such as y − c.
     """
 
     time: Time = Time.NONE
     state: InState = InState.NONE
     stepwise: bool = False
     unbounded: bool = False
+    shifted: bool = False
 
     @property
     def moves(self) -> bool:
@@ -49,7 +51,7 @@ _LINEAR = frozenset((
 ))
 # fmt: on
 _PRODUCTS = ("mul", "dot_general", "conv_general_dilated")
-_PIECEWISE_LINEAR = ("abs", "max", "min", "clamp", "rem", "remainder")
+_PIECEWISE_LINEAR = ("abs", "max", "min", "reduce_max", "reduce_min", "clamp", "rem", "remainder")
 _PIECEWISE_CONSTANT = ("floor", "ceil", "round", "sign", "floor_divide")
 LOGARITHMS = ("log", "log2")
 _HIGHEST_BROAD_POWER = 4
@@ -87,6 +89,7 @@ def _after(line: Line, operands: list[Dependence], flat: Flat) -> Dependence:
     result, name = joined(operands), line.name
     curved = result._replace(state=InState.NONLINEAR if result.state else InState.NONE)
     if name in _LINEAR:
+        result = result._replace(shifted=result.shifted or name == "sub")
         chooses = [
             a for a, i in zip(operands, line.inputs, strict=True) if not is_real(flat.like[i])
         ]

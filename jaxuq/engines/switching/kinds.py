@@ -53,6 +53,8 @@ def kind_of(line: Line, operands: Sequence[Dependence], flat: Flat) -> Kind | No
         return _extremum(1 if name == "max" else -1, plain)
     if name == "abs":
         return _threshold(Effect.KINK, lambda a: a >= 0, _first, lambda n, a: (2 * n - 1) * a)
+    if name in ("argmax", "argmin", "reduce_max", "reduce_min") and len(line.params["axes"]) == 1:
+        return _choice(name, *line.params["axes"])
     if name == "clamp":
         return _clamp()
     if name == "searchsorted" and not operands[0].moves and flat.like[line.inputs[0]].ndim == 1:
@@ -84,6 +86,24 @@ def _extremum(sign: int, plain: Any) -> Kind:
         return sign * (a - b)
 
     return _threshold(Effect.KINK, lambda a, b: gap(a, b) >= 0, gap, result)
+
+
+def _choice(name: str, axis: int) -> Kind:
+    """The outcome is the place of the best entry, and the margin its lead over the second best."""
+    sign, gives_place = 1 if name.endswith("max") else -1, name.startswith("arg")
+
+    def best_and_rest(n: Any, a: Any) -> tuple[Any, Any]:
+        a = sign * jnp.moveaxis(a, axis, -1)
+        chosen = jnp.arange(a.shape[-1]) == n[..., None]
+        return jnp.where(chosen, a, 0).sum(-1), jnp.where(chosen, -jnp.inf, a).max(-1)
+
+    return Kind(
+        Effect.JUMP if gives_place else Effect.KINK,
+        1,
+        lambda a: jnp.argmax(sign * a, axis),
+        lambda n, a: [jnp.subtract(*best_and_rest(n, a))],
+        _first if gives_place else lambda n, a: sign * best_and_rest(n, a)[0],
+    )
 
 
 def _rounding(effect: Effect, argument: Any, outcome: Any, interval: Any, result: Any) -> Kind:
@@ -152,9 +172,10 @@ def _turn(line: Line, operands: Sequence[Dependence], flat: Flat, result: Any) -
 
         floor = _INTERVALS["floor"]
         return _rounding(Effect.TURN, quarters, lambda a: jnp.floor(quarters(a)), floor, result)
-    if joined(operands).state or not argument.time:
+    # A power of the state itself, as in a Hill term, turns at zero, where no pulse lies.
+    if not argument.moves or joined(operands).state and not argument.shifted:
         return None
-    is_affine = all(operand.time == Time.AFFINE for operand in operands)
+    is_affine = all(operand.time == Time.AFFINE and not operand.state for operand in operands)
     power = flat.constants.get(line.inputs[1], 1) if name == "pow" else line.params.get("y", 1)
     is_even = bool((np.asarray(power) % 2 == 0).all())
     is_square = name == "mul" and (is_affine or line.inputs[0] == line.inputs[1])

@@ -75,7 +75,8 @@ class FieldSurvey:
         self.is_linear = slope.state != InState.NONLINEAR
         self.has_narrow_forcing = slope.time == Time.NARROW
         self.has_transients = any(names[p].startswith("exp") and argument[p].time for p in lines)
-        self.saturates = _is_steep_near_zero(lines.values(), of, ("pow", "exp", *LOGARITHMS))
+        self.saturates = _is_steep_near_zero(lines.values(), of, (*_ROOTS, "exp", *LOGARITHMS))
+        self.has_roots = any(names[p] in _ROOTS and of[lines[p].inputs[0]].state for p in lines)
         self._has_domain = any(names[p] in _PARTLY_DEFINED and argument[p].moves for p in lines)
         powers, tamed = ("pow", "integer_pow", "square", "exp"), _ROOTS
         # As in 1 / (1 + (K / y)^n), an infinite value can give a finite slope.
@@ -133,6 +134,7 @@ class FieldSurvey:
         # A turning point matters only if a switch, or a function that can make a pulse, follows it.
         in_time = {place for place in turns if not sites[place].argument.state}
         needed = in_time & before(filter(sharpens, live)) | turns & before(sites.keys() - turns)
+        needed |= turns & before(p for p in live if flat.lines[p].name == "exp")
         needed |= {p for p in in_time if flat.lines[p].name in SIGMOIDS or sharpens(p)}
         if sum(sites[place].size for place in needed) > MOST_TURNS:
             needed = set()
