@@ -156,5 +156,6 @@ def arrive(
         pending = mode.slides.active.any()
         mode = mode._replace(slides=jax.tree.map(lambda a: a * ~jumped, mode.slides))
     pending |= jumped | (dynamics.system.has_regimes)
-    mode = mode._replace(pending=pending.astype(y.dtype))
-    return y, mode, progress._replace(limit=jnp.where(pending, 0, progress.limit))
+    mode, limit = mode._replace(pending=pending.astype(y.dtype)), progress.limit
+    assert limit is not None
+    return y, mode, progress._replace(limit=jnp.where(pending, 0, limit))

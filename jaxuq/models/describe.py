@@ -51,7 +51,7 @@ def given_state(model: Any, x: Array) -> Any:
     return jax.tree.map(lambda array: array.astype(x.dtype), y0)
 
 
-def layout_of(model: Any, x: jax.ShapeDtypeStruct) -> StateLayout:
+def layout_of(model: Any, x: Array | jax.ShapeDtypeStruct) -> StateLayout:
     # JAX would remember the shapes of a function that it has seen, so this one is new.
     return StateLayout(jax.eval_shape(lambda x: given_state(model, x), x))
 

@@ -121,18 +121,20 @@ class Moving(NamedTuple):
         repeats = math.ceil(self.period / dose.every - 1e-9) if dose.every else 1
         offsets = (dose.every or 0) * np.arange(min(repeats, dose.count or repeats))[:, None]
         offsets = offsets.astype(t.dtype)
-        in_first = times_at(dose, self.x)[0] + offsets < _nudged(self._end_of_period(), False)
+        in_first = times_at(dose, self.x)[0] + offsets < _nudged(
+            self._first_dose() + self.period, False
+        )
         periods = (_nudged(times + offsets, before) - t) / self.period
         later = jnp.floor(periods) if before else jnp.ceil(periods) - 1
         return jnp.where(in_first & (later > 0), later, 0).sum(0)
 
-    def _end_of_period(self) -> Array:
+    def _first_dose(self) -> Array:
         """A lag may be of any length, so with one the first period starts at the earliest dose."""
         doses: Sequence[Any] = [e for e in self.schedule.events if isinstance(e, Dose)]
         start = self.schedule.times.start[0].astype(self.x.dtype)
         if moving := self._of(Dose):
             start = jnp.concatenate([times_at(e, self.x)[0] for e in (*doses, *moving)]).min()
-        return start + self.period
+        return start
 
 
 def _so_far(dose: Dose, times: Array, t: Array, before: bool = False) -> Array:

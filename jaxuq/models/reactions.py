@@ -93,7 +93,7 @@ class ReactionNetwork(eqx.Module):
         """
         steady = initial if isinstance(initial, SteadyState) else None
         initial = initial.guess if isinstance(initial, SteadyState) else initial
-        if not hasattr(initial, "items"):
+        if isinstance(initial, SteadyState) or not hasattr(initial, "items"):
             raise TypeError(f"`initial` must map species to concentrations, but is {initial!r}.")
         position = functools.partial(_position, self.species)
         y0: list[Any] = [0.0] * len(self.species)

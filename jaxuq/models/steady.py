@@ -126,7 +126,8 @@ def periodic(flow: Flow, x: Array, guess: State, rtol: float) -> tuple[State, Ar
     def advance(old: _Search, y: State) -> _Search:
         # If changes shrink by ρ a period, what remains is the last one over 1 − ρ.
         enough = jnp.minimum(1 - old.slowest, 1e-2) * rtol
-        return _extrapolated(old, old.after(*still(fixed, y), rtol, _QUIET_PERIODS, enough))
+        later, status = still(fixed, y)
+        return _extrapolated(old, old.after(later, status, rtol, _QUIET_PERIODS, enough))
 
     found = _search(advance, guess, MOST_PERIODS)
     return _fixed_point(flow, x, (), guess, found.y), found.status

@@ -182,8 +182,8 @@ class _Evaluator:
         branches = eqn.params["branches"]
         if all_known(which):
             return self.run(branches[int(which[()])], *operands)
-        if self.program is not None and which[()].kind == "flag":
-            return self._branch(self.program, which[()], branches, operands)
+        if self.program is not None and which.item().kind == "flag":
+            return self._branch(self.program, which.item(), branches, operands)
         outcomes = zip(*(self.run(branch, *operands) for branch in branches), strict=True)
         return [apply(elementwise.select_case, which, *cases) for cases in outcomes]
 
@@ -193,7 +193,9 @@ class _Evaluator:
             return np.array(program.separate(result.size, kind), object).reshape(result.shape)
 
         def assign(results: list[Scalars]) -> None:
-            program.assign(*((a.flat, b.flat) for a, b in zip(cells, results, strict=True)))
+            program.assign(
+                *((list(a.flat), list(b.flat)) for a, b in zip(cells, results, strict=True))
+            )
 
         cells = list(map(cells_like, self.run(branches[0], *operands)))
         assign(self.run(branches[0], *operands))

@@ -92,12 +92,15 @@ class FieldSurvey:
         self.timed = ~self.on_state & self._mask(lambda _, s: s.argument.time == Time.AFFINE)
         self.in_triggers = self._mask(lambda place, _: place in in_triggers)
         in_slope = self._upstream(flat.outputs[:1])
-        may_slide = self.jumps & self.on_state & self._mask(lambda place, _: place in in_slope)
+        self.may_slide = self.jumps & self.on_state & self._mask(lambda place, _: place in in_slope)
         self.twin, first = np.arange(len(self.jumps)), 0
         for site in self._sites.values():
             block = slice(first, first := first + site.size * site.kind.sides)
             self.twin[block] = np.roll(self.twin[block], site.size)
-        self.thresholds = int((may_slide & (self.twin >= np.arange(len(self.twin)))).sum())
+        self.thresholds = int((self.may_slide & (self.twin >= np.arange(len(self.twin)))).sum())
+
+    def both_sides(self, mask: Array) -> Array:
+        return mask | mask[self.twin]
 
     def _upstream(self, variables: Iterable[int]) -> set[int]:
         """The places of the operations that these variables depend on."""

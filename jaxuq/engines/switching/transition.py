@@ -14,6 +14,7 @@ from jaxtyping import Array
 from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.switching.crossings import Watch, slack_at, until_timed, watch
 from jaxuq.engines.switching.mode import MOST_SLIDES, Mode, Slides
+from jaxuq.engines.switching.survey import Evaluation
 from jaxuq.engines.system import Dynamics, State
 
 # Times within this many slacks of each other are one instant. An event that fires twice in one, or
@@ -48,56 +49,44 @@ def first_mode(dynamics: Dynamics, y0: State, signals: Array | None, may_slide: 
 def transition(dynamics: Dynamics, rtol: Any, elapsed: Array, y: State) -> Transition:
     survey, mode, t = dynamics.system.survey, dynamics.mode, dynamics.segment.exact_time(elapsed)
     slack = slack_at(dynamics.segment, rtol, elapsed)
-
-    def both_sides(mask: Array) -> Array:
-        return mask | mask[survey.twin]
-
     slope, weights = stop_gradient(dynamics.motion(t, y))
     old = watch(dynamics, t, y, slope)
-    # The solution has `met` these. Other stale switches were jumped over, by a dose or a reset.
-    met = survey.jumps & old.stale & (old.rates < 0) & (-old.margins <= 2 * old.blur(slack))
-    lead = _first_true(met & (_lateness(old, met) == _lateness(old, met).max()))
+    # The solution has `met` these, the `lead` first. A dose or a reset jumped over any others.
+    met = old.stale & survey.jumps & (old.rates < 0) & (-old.margins <= 2 * old.blur(slack))
+    lateness = jnp.where(met, old.margins / old.rates, -jnp.inf)
+    lead = _first_true(met & (lateness == lateness.max()))
     margins = jnp.where(lead, dynamics.evaluate(t, y).margins, 0)
     shift = ((margins - stop_gradient(margins)) / jnp.where(lead, old.rates, 1)).sum()
     t, y = t - shift, y - shift * jnp.where(lead.any(), slope, 0)
 
     # Times that merely coincide move apart with the inputs, so each gets a transition of its own.
-    kept = both_sides(met & ~survey.on_state & ~survey.in_triggers) & ~both_sides(lead)
+    kept = survey.both_sides(met & ~survey.on_state & ~survey.in_triggers) & ~survey.both_sides(
+        lead
+    )
     held, slides = mode.held, mode.slides
     if slides is not None:
         held += jnp.where((slides.active & (weights > 1))[:, None], slides.flips, 0).sum(0)
-        kept |= (slides.flips != 0).any(0) | both_sides(slides.leeway > 0) & ~both_sides(old.stale)
+        excused = survey.both_sides(slides.leeway > 0) & ~survey.both_sides(old.stale)
+        kept |= (slides.flips != 0).any(0) | excused
     settled = stop_gradient(dynamics.evaluate(t, y, held, free=~kept))
-    new, fired, endless = mode._replace(held=settled.held), jnp.zeros((), bool), False
-    instant, now = _SLACKS_IN_AN_INSTANT * slack, stop_gradient(t)
-    if dynamics.system.react is not None:
-        signals = jnp.concatenate(settled.results[1:])
-        rose, ago = signals > mode.signals, now - mode.fired
-        y = dynamics.system.react(dynamics.arrays, dynamics.x, t, y, mode.signals, signals)
-        fired, endless = rose.any(), (rose & (ago > 0) & (ago <= instant)).any()
-        new = new._replace(signals=signals, fired=jnp.where(rose, now, mode.fired))
-    same_instant = now - mode.since <= instant
-    burst = jnp.where(same_instant, mode.burst + 1, 0)
-    new = new._replace(burst=burst, since=jnp.where(same_instant, mode.since, now))
-    endless |= burst > _MOST_IN_AN_INSTANT + 2 * len(held)
-
+    y, new, fired, endless = _react(dynamics, settled, t, y, _SLACKS_IN_AN_INSTANT * slack)
     if slides is not None:
         new = new._replace(slides=_released(slides, weights, old, settled, fired, new.held != held))
-    after = stop_gradient(dynamics._replace(mode=new))
-    fresh = watch(after, t, y, after.motion(now, stop_gradient(y))[0])
-    pending, stuck = fresh.stale.any(), False
-    if survey.thresholds:
-        # The switch that would undo the lead is already on its way back.
-        back, arrival = lead[survey.twin] & survey.on_state, jnp.where(lead, old.rates, 0).sum()
-        stuck = ~fired & (back & (fresh.rates < jnp.finfo(t.dtype).eps ** 0.5 * arrival)).any()
-    if new.slides is not None:
-        apart = both_sides(met & ~_parallel(old, lead))
-        flip = jnp.where(apart, 0, held - new.held)
+
+    after, *point = stop_gradient((dynamics._replace(mode=new), t, y))
+    fresh = watch(after, *point, after.motion(*point)[0])
+    pending = fresh.stale.any()
+    # The solution is stuck on a threshold if the switch that would undo the lead is on its way
+    # back.
+    back, arrival = lead[survey.twin] & survey.may_slide, jnp.where(lead, old.rates, 0).sum()
+    stuck = ~fired & (back & (fresh.rates < jnp.finfo(t.dtype).eps ** 0.5 * arrival)).any()
+    if slides is not None and new.slides is not None:
+        flip = jnp.where(survey.both_sides(met & ~_parallel(old, lead)), 0, held - new.held)
         slot = stuck & _first_true(~new.slides.active)
         changed = (new.held != mode.held).any() | (new.slides.active != slides.active).any()
-        new = new._replace(slides=_opened(new.slides, slot, flip, back))
+        new = new._replace(slides=(opened := _opened(new.slides, slot, flip, back)))
         # The weights of the other thresholds may have left their range.
-        pending, stuck = pending | changed & new.slides.active.any(), stuck & ~slot.any()
+        pending, stuck = pending | changed & opened.active.any(), stuck & ~slot.any()
 
     limit = jnp.where(pending, 0, until_timed(after, rtol, stop_gradient(elapsed), fresh))
     status = jnp.where(endless, SolveStatus.ENDLESS.value, stuck * SolveStatus.SLIDING.value)
@@ -105,13 +94,29 @@ def transition(dynamics: Dynamics, rtol: Any, elapsed: Array, y: State) -> Trans
     return Transition(y, new, shift, limit, status.astype(t.dtype))
 
 
+def _react(
+    dynamics: Dynamics, settled: Evaluation, t: Array, y: State, instant: Array
+) -> tuple[State, Mode, Array, Array]:
+    """The new state and mode, whether a signal rose, and whether that goes on without end."""
+    mode, now = dynamics.mode, stop_gradient(t)
+    same_instant = now - mode.since <= instant
+    burst, since = (
+        jnp.where(same_instant, mode.burst + 1, 0),
+        jnp.where(same_instant, mode.since, now),
+    )
+    new = mode._replace(held=settled.held, burst=burst, since=since)
+    endless = burst > _MOST_IN_AN_INSTANT + 2 * len(mode.held)
+    if dynamics.system.react is None:
+        return y, new, jnp.zeros((), bool), endless
+    signals = jnp.concatenate(settled.results[1:])
+    rose, ago = signals > mode.signals, now - mode.fired
+    y = dynamics.system.react(dynamics.arrays, dynamics.x, t, y, mode.signals, signals)
+    new = new._replace(signals=signals, fired=jnp.where(rose, now, mode.fired))
+    return y, new, rose.any(), endless | (rose & (ago > 0) & (ago <= instant)).any()
+
+
 def _first_true(mask: Array) -> Array:
     return mask & (jnp.cumsum(mask.astype(jnp.float32)) == 1)
-
-
-def _lateness(now: Watch, met: Array) -> Array:
-    """How long ago each switch was met."""
-    return jnp.where(met, now.margins / now.rates, -jnp.inf)
 
 
 def _parallel(now: Watch, lead: Array) -> Array:
@@ -121,7 +126,7 @@ def _parallel(now: Watch, lead: Array) -> Array:
 
 
 def _released(
-    slides: Slides, weights: Any, old: Watch, settled: Any, fired: Array, flipped: Array
+    slides: Slides, weights: Any, old: Watch, settled: Evaluation, fired: Array, flipped: Array
 ) -> Slides:
     """Stop sliding where a weight has left [0, 1], or the state or the threshold has jumped."""
     leaves = slides.active & ~((weights >= 0) & (weights <= 1))
