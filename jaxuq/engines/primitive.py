@@ -42,8 +42,9 @@ def job_for(
     system: System, arrays: list[Any], attempts: Sequence[Attempt], x: Any, backend: Backend | None
 ) -> RowJob | None:
     """The job of solving inputs like `x`, or None if that is for the Diffrax engine."""
-    # XLA would gather the rows of all devices for a callback, and run all of them on each.
-    if backend is None and jax.device_count() > 1:
+    # XLA would gather the rows of all devices for a callback, and run all of them on each. And
+    # under a mesh, types say how arrays are split, which the primitive does not follow.
+    if backend is None and (jax.device_count() > 1 or not jax.sharding.get_abstract_mesh().empty):
         return None
     try:
         job = RowJob(
