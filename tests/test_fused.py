@@ -374,7 +374,7 @@ def program_of(model, dim, dtype=np.float64, directions=0):
         varied = [False] * len(task.arrays) + [True]
         signature = signature.marked(varied=varied)._replace(directions=directions)
     scheme = task.attempts(eager=False)[0].scheme
-    return solver_module.write(signature, scheme, CudaKernel.most_to_unroll)
+    return solver_module.write(signature, scheme, CudaKernel.most_to_unroll(True))
 
 
 def test_no_name_of_the_users_reaches_the_source():

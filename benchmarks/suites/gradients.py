@@ -91,4 +91,7 @@ def one(case: ode_models.Case, x: Array, reference: Reference, rows: int) -> Ite
     ):
         who, solve = vmapped_diffrax(case, adjoint=adjoint)
         peer, target = gradients_of(solve, forward=mode == "jacfwd"), ours.error or 0
-        yield at_equal_error(title, f"{who}, `{mode}`", peer, x, reference, target, rows=rows)
+        try:
+            yield at_equal_error(title, f"{who}, `{mode}`", peer, x, reference, target, rows=rows)
+        except jax.errors.JaxRuntimeError:
+            yield skipped(title, f"{who}, `{mode}`", "it raises an error at a step that is NaN")

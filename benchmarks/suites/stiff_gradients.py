@@ -1,8 +1,9 @@
 """Gradients through stiff ODE ensembles.
 
 The loss and the method are those of the gradients suite. pydiffsol runs its BDF solver with forward
-sensitivities and their error control, compiled by LLVM. It is timed on one core, and its time is
-divided by the number of cores.
+sensitivities and their error control, compiled by LLVM, with the logarithms as its inputs. It is
+timed on one core, and its time is divided by the number of cores. A model that Diffrax cannot
+differentiate is left out of its mean.
 """
 
 import importlib.util
@@ -34,7 +35,7 @@ def run() -> Iterator[Row]:
                 ours.case, "pydiffsol", peer, x, reference, ours.error or 0, rows=64
             )
             other.warm_s, other.first_s = (other.warm_s or 0) / (os.cpu_count() or 1), None
-            over_diffrax.append(min(gain(ours, peer) for peer in peers if peer.warm_s))
+            over_diffrax += sorted(gain(ours, peer) for peer in peers if peer.warm_s)[:1]
             over_pydiffsol.append(gain(ours, other))
             yield from (ours, *peers, other)
     yield against_target("geometric mean", "against Diffrax's faster mode", over_diffrax, 100)
@@ -78,12 +79,13 @@ def pydiffsol_peer(case: ode_models.Case, dim: int) -> Peer:
             slopes: list[Any] = [0.0] * len(y)
             case.loops(0.0, y, slopes, x)
             parts = {
-                "in": [f"{name} = 1" for name in x[:count]],
+                "in": [f"log{name} = 1" for name in x[:count]],
                 "u": [f"{name} = {float(value)}" for name, value in zip(y, case.y0, strict=True)],
                 "F": map(str, slopes),
                 "out": [y[i] for i in case.observed],
             }
-            code = "\n".join(f"{name}_i {{ {', '.join(part)} }}" for name, part in parts.items())
+            first, *rest = (f"{name}_i {{ {', '.join(part)} }}" for name, part in parts.items())
+            code = "\n".join([first, *(f"{a} {{ exp(log{a}) }}" for a in x[:count]), *rest])
             solvers[key] = pydiffsol.Ode(code, jit_backend=pydiffsol.llvm)
         return solvers[key]
 
@@ -92,9 +94,9 @@ def pydiffsol_peer(case: ode_models.Case, dim: int) -> Peer:
         solver.rtol = solver.sens_rtol = rtol
         solver.atol = solver.sens_atol = rtol * case.floor
         try:
-            solution = solver.solve_fwd_sens(row[:count], case.ts)
+            solution = solver.solve_fwd_sens(np.log(row[:count]), case.ts)
         except RuntimeError:
             return np.full(count, np.nan)
-        return 2 * row[:count] * (np.asarray(solution.sens) * solution.ys).sum((1, 2))
+        return 2 * (np.asarray(solution.sens) * solution.ys).sum((1, 2))
 
     return lambda x, rtol: np.array([gradient(row, rtol) for row in np.array(x)])

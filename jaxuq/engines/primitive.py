@@ -26,7 +26,7 @@ from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.system import System
 
 # Up to this many numbers, their whole Jacobian costs less than a reverse sweep and its compilation.
-MOST_SENSITIVITIES = 8
+MOST_SENSITIVITIES = 5
 # The same, where the kernel has no reverse sweep and the Diffrax engine would run.
 _MOST_SENSITIVITIES_WITHOUT_REVERSE = 100
 # With this many rows for each member of a batch, the members' own arrays are not copied into rows.

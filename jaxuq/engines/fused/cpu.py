@@ -30,7 +30,7 @@ _SPARE_STACK_BYTES = 2**18
 _FIRST_ROOM = 2**16
 
 # A longer program takes too long to compile for more than one register of samples.
-_MOST_TO_WIDEN = 6000
+_MOST_TO_WIDEN = 7000
 
 _SIGNATURE = ctypes.CFUNCTYPE(
     None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
@@ -45,15 +45,19 @@ class CpuKernel:
     """Runs `lanes` samples in lockstep, one in each lane of the processor's vector registers."""
 
     xp: Any = np
-    # Here a loop over the stages runs as fast as the stages written out, and compiles faster.
-    most_to_unroll = 0
+
+    @staticmethod
+    def most_to_unroll(is_plain: bool) -> int:
+        """Only a small explicit step with no derivatives gains from its stages written out."""
+        return 100 if is_plain else 0
 
     def __init__(self, program: Program, dtype: np.dtype, may_give_way: bool = False) -> None:
         host, listing = _host(), Listing(program)
         # A small program waits on its own results, so it has time for more registers of samples.
+        # That holds most of all for a linear solve.
         size = len(listing.instructions)
-        usual = size - listing.rare if size < _MOST_TO_WIDEN else size
-        registers = 4 if usual < 850 else 2 if usual < 1900 else 1
+        is_small = size - listing.rare < (2500 if listing.has_solves else 850)
+        registers = 1 if size > _MOST_TO_WIDEN else 4 if is_small else 2
         listing.require_at_most(MAX_CELLS)
         if registers * listing.cell_count > _CELLS_IN_CACHE:
             registers = 1

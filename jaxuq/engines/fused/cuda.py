@@ -34,8 +34,10 @@ class CudaKernel:
     the kernel is not to be used. A program that already holds it then gets the CPU's results.
     """
 
-    # Stages that are written out stay in registers, where a loop would keep them in memory.
-    most_to_unroll = 400
+    @staticmethod
+    def most_to_unroll(is_plain: bool) -> int:
+        """Stages that are written out stay in registers, where a loop would keep them in memory."""
+        return 400
 
     def __init__(self, program: Program, dtype: np.dtype, tolerance: float = 1e-3) -> None:
         if program.trail.size:

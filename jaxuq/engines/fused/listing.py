@@ -55,6 +55,7 @@ class Listing:
         self._parked = Cells("parked", 0)
         # How many instructions lie in branches that most steps skip.
         self.rare = 0
+        self.has_solves = False
         self._write(program.statements)
         self.instructions = self._prologue + self._body
         used = dict.fromkeys(line.cells for line in self.instructions if line.cells)
@@ -85,6 +86,7 @@ class Listing:
             if isinstance(statement, Assign):
                 (self._add if statement.mode == "add" else self._set)(statement)
             elif isinstance(statement, For | Solve):
+                self.has_solves |= isinstance(statement, Solve)
                 self._write(statement.as_while() if isinstance(statement, For) else statement.body)
             else:
                 self._body.append(Instruction("loop"))

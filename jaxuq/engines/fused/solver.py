@@ -216,7 +216,8 @@ def _kernel_or_reason(signature: Signature, scheme: Scheme, platform: str) -> An
     try:
         kind.require_compiler()
         with _without_collecting():
-            program, dtype = write(signature, scheme, kind.most_to_unroll), signature.dtype
+            most = kind.most_to_unroll(scheme.is_explicit and not signature.varied)
+            program, dtype = write(signature, scheme, most), signature.dtype
             if kind is CpuKernel:
                 return CpuKernel(program, dtype, scheme.watches_stiffness)
             return CudaKernel(program, dtype, 100 * rtol_in(dtype, scheme.rtol))
