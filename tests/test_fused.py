@@ -35,8 +35,9 @@ from jaxuq.engines.fused.steps import Formulas, rosenbrock_step
 from jaxuq.engines.jobs import RowJob
 from jaxuq.engines.status import SolveStatus
 from jaxuq.engines.tableaus import RODAS5P
-from jaxuq.engines.task import Demand, Runs
+from jaxuq.engines.task import Demand, JacobianTask, Runs
 from jaxuq.ensemble.evaluate import run
+from jaxuq.problems import propane
 
 TIMES = np.array([0.5, 1.0, 2.0])
 
@@ -507,6 +508,18 @@ def test_lowered_for_cuda_it_is_a_callback_only_with_cupy(has_cupy, monkeypatch,
     traced = jax.jit(jax.vmap(decay_model())).trace(rates())
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert ("xla_buffer_python_gpu_callback" in text) == has_cupy != ("stablehlo.while" in text)
+
+
+@pytest.mark.slow
+def test_jacobians_without_the_kernel_fit_a_card(monkeypatch):
+    x = jnp.tile(propane.network().rates, (2**16, 1))
+    task = JacobianTask.of(task_of(propane.model(solver=uq.Rodas5P()), x))
+    attempt = task.attempts(eager=True)[0]
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "gpu")
+        group = task.kernel(attempt, x, Demand(None, len(x))).group
+    compiled = jax.jit(jax.vmap(task.row([attempt]))).lower(x[:8]).compile()
+    assert 2**28 < group * compiled.memory_analysis().temp_size_in_bytes / 8 < 2**32
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

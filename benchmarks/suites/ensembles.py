@@ -8,15 +8,12 @@ float64. First calls start with an empty disk cache.
 """
 
 import importlib.util
-import os
-import tempfile
 from collections.abc import Iterator
 
 import jax
 
-import jaxuq as uq
 from benchmarks import ode_models
-from benchmarks.harness import Row, measure, skipped
+from benchmarks.harness import Row, empty_kernel_cache, skipped
 from benchmarks.ode_peers import (
     Reference,
     at_equal_error,
@@ -32,8 +29,7 @@ def run() -> Iterator[Row]:
     if not importlib.util.find_spec("numba"):
         yield skipped("all", "jaxuq", "Numba, which the reference needs, is not installed")
         return
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["JAXUQ_CACHE_DIR"] = folder
+    with empty_kernel_cache():
         for make in ode_models.CASES:
             yield from compare(make())
 
@@ -43,12 +39,6 @@ def compare(case: ode_models.Case) -> Iterator[Row]:
     reference, title = Reference(case, x), case.title(case.n)
     default, _ = pushed_forward(title, "jaxuq", case, x, reference, case.n)
     yield default
-    if case.name == "flow":
-        model = case.model()
-        jitted = jax.jit(lambda x: uq.push_forward(model, x, backend="fused").u)
-        yield measure(
-            title, 'jaxuq jitted, `backend="fused"`', lambda: jitted(x), error=reference.error
-        )
     rows, target = 256 if case.name == "propane" else case.n, default.error or 0.0
     who = 'jaxuq, `backend="diffrax"`'
     yield pushed_forward(title, who, case, x, reference, rows, backend="diffrax")[0]
