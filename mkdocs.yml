@@ -35,6 +35,7 @@ nav:
   - The fused kernel: fused.md
   - Several devices: scaling.md
   - Performance: performance.md
+  - Timings: timings.md
   - How well populations are recovered: population-evidence.md
   - Villalón et al., reproduced: reproduced-villalon.md
   - Pilosov, reproduced: reproduced-pilosov.md

@@ -10,7 +10,7 @@ import sys
 
 import jax
 
-from benchmarks import report, suites
+from benchmarks import headlines, report, suites
 from benchmarks.harness import OUTPUT
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
@@ -53,6 +53,7 @@ def main() -> int:
                     failed.append(name)
     if arguments.docs:
         report.write_docs([name for name in names if name not in failed])
+        headlines.write()
     if failed:
         print(f"Failed: {', '.join(failed)}", file=sys.stderr)
     return bool(failed)

@@ -1,4 +1,4 @@
-"""Turn benchmark results into the Markdown tables of the performance page."""
+"""Turn benchmark results into the Markdown tables of the timings page."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import jax
 
 from benchmarks.harness import OUTPUT
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+PAGE = Path(__file__).parents[1] / "docs" / "timings.md"
 
 
 def machine() -> str:
