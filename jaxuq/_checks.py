@@ -21,6 +21,11 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def readable(array: Any) -> Any:
+    """As a NumPy array unless it is traced. Each eager JAX operation would compile a program."""
+    return array if is_traced(array) else np.asarray(array)
+
+
 def is_transformed(*trees: Any) -> bool:
     """Whether any leaf is a tracer, or this is inside `jit`, where even constants give tracers."""
     return is_traced(trees, jax.lax.neg(np.int32(0)))
@@ -91,7 +96,16 @@ def as_vector(value: Any, name: str, *, finite: bool = True) -> Float[Array, " n
     array = as_floats(value, name, finite=finite)
     if array.ndim > 1:
         raise ValueError(f"`{name}` must be a scalar or a vector, but has shape {array.shape}.")
-    return array if array.ndim else array[None]
+    return array if array.ndim else broadcast(array, 1)
+
+
+def broadcast(array: Array, size: int) -> Float[Array, " size"]:
+    """A vector of this size, from one that has it already or from a single value."""
+    if array.shape == (size,):
+        return array
+    if is_traced(array):
+        return jnp.broadcast_to(array, size)
+    return jax.device_put(np.full(size, np.asarray(array)))
 
 
 def as_scalar(value: Any, name: str, *, finite: bool = True) -> Float[Array, ""]:
@@ -104,8 +118,8 @@ def as_scalar(value: Any, name: str, *, finite: bool = True) -> Float[Array, ""]
 
 def as_probabilities(value: Any, name: str) -> Float[Array, "..."]:
     """Like `as_floats`, for values from 0 to 1."""
-    array = as_floats(value, name)
-    return require((array >= 0) & (array <= 1), f"`{name}` must lie between 0 and 1.", array)
+    values = readable(array := as_floats(value, name))
+    return require((values >= 0) & (values <= 1), f"`{name}` must lie between 0 and 1.", array)
 
 
 def as_rows(value: Any, name: str, *, finite: bool = True) -> Float[Array, "n d"]:

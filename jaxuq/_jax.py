@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxuq._arrays import library
 from jaxuq._checks import is_traced
 
 T = TypeVar("T")
@@ -40,8 +41,9 @@ class Packed(eqx.Module, Generic[T]):
 
 def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
     """Divide, giving zero with a finite derivative where the denominator is zero."""
-    nonzero = jnp.not_equal(denominator, 0)
-    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+    xp = library(numerator, denominator)
+    nonzero = xp.not_equal(denominator, 0)
+    return xp.where(nonzero, numerator / xp.where(nonzero, denominator, 1), 0)
 
 
 def safe_sqrt(value: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -62,7 +64,7 @@ def drive(keep_going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T
 def heaviest(weights: Float[Array, " n"], values: Array) -> Array:
     """`values[argmax(weights)]`, in a way that does not gather rows sharded over devices."""
     if jax.device_count() == 1:
-        return values[jnp.argmax(weights)]
+        return values[weights.argmax()]
     places = jnp.arange(len(weights))
     first = jnp.min(places, where=weights == weights.max(), initial=len(weights))
     return jnp.where(jnp.expand_dims(places == first, range(1, values.ndim)), values, 0).sum(0)

@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxuq._compiled import jit
@@ -19,6 +20,8 @@ LONG_SUM = 2**16
 
 def total(weights: Weights, rows: Float[Array, "n *rest"]) -> Float[Array, "*rest"]:
     """`weights @ rows`, without drift: a long float32 sum is taken block by block."""
+    if isinstance(weights, np.ndarray) and isinstance(rows, np.ndarray) and rows.dtype == float:
+        return np.tensordot(weights, rows, 1)  # pyright: ignore[reportReturnType]
     if jnp.result_type(weights, rows) != jnp.float32 or len(weights) <= LONG_SUM:
         return einsum("n,n...->...", weights, rows)
     if jax.device_count() > 1:

@@ -88,3 +88,15 @@ def test_three_hundred_fits_of_different_sizes_and_models():
     usage = np.array([line.split() for line in run.stdout.splitlines()], int)
     assert len(usage) == 300 and usage[:, 0].max() < 30_000
     assert (usage[200:].max(0) < 1.2 * usage[100:200].max(0)).all()
+
+
+def test_checks_summaries_and_printing_compile_nothing(compilations, key):
+    # These sizes are no other test's, so that nothing has been compiled for them.
+    x = np.random.default_rng(0).uniform(0.5, 2, (777, 2))
+    u = x[:, :1] * np.exp(-x[:, 1:] * np.linspace(0, 2, 17))
+    prior = uq.Product(uq.Box(0.5, 2), uq.LogBox(0.5, 2))
+    data = uq.Summary(u[:50].mean(0), 0.7 * u[:50].std(0), 50, relative_noise=0.05)
+    ensemble = uq.Ensemble(x, u, np.ones(777), prior=prior)
+    assert not compilations
+    assert "learnt reference" in str(uq.fit_moments(ensemble, data))
+    assert set(compilations) <= {"jit(outcome_at)", "jit(neg)"}

@@ -96,7 +96,7 @@ def test_bootstrap_intervals_cover_the_true_spread(ensemble, key):
     covered = []
     for seed in range(10):
         fit = uq.fit_moments(ensemble, summary(24, seed=seed))
-        _, lower, upper = uq.bootstrap(fit, log_sd, key=key, n=20)
+        _, lower, upper = uq.bootstrap(fit, log_sd, key=jax.random.fold_in(key, seed), n=40)
         covered.append((lower < SPREAD) & (upper > SPREAD) & (upper < 4 * lower))
     assert np.mean(covered) >= 0.8
 
@@ -177,3 +177,19 @@ def test_a_reference_that_cannot_be_learnt_is_refused(ensemble):
         uq.fit_moments(ensemble, summary(12), lam=1, reference="learnt")
     with pytest.raises(ValueError, match="`reference` must be"):
         uq.fit_moments(ensemble, summary(12), reference="flat")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n", [1024, 20_000])
+def test_numpy_and_the_traced_kernel_learn_one_reference(n, key):
+    nodes, data = uq.push_forward(decay, prior(), n, key=key), summary(50)
+    traced = jax.jit(lambda nodes: uq.fit_moments(nodes, data).std())(nodes)
+    np.testing.assert_allclose(uq.fit_moments(nodes, data).std(), traced, rtol=2e-3)
+
+
+def test_a_replicates_density_agrees_with_its_weights(ensemble, key):
+    def mismatch(fit):
+        ratios = fit.ratio(ensemble.x)
+        return np.abs(ratios * ensemble.weights - fit.weights).sum()
+
+    assert uq.bootstrap(uq.fit_moments(ensemble, summary(24)), mismatch, key=key, n=5).upper < 1e-8

@@ -225,3 +225,12 @@ def test_special_functions_match_scipy(dtype, tolerance):
         jax.jit(special.log)(values), np.log(values), rtol=4 * np.finfo(dtype).eps
     )
     assert float(jax.grad(special.probit)(0.8)) == pytest.approx(1 / stats.norm.pdf(0.841621233573))
+
+
+@pytest.mark.parametrize("dim", [1, 37, 38])
+def test_numpys_sobol_points_are_jaxs(dim, key):
+    np.testing.assert_array_equal(
+        sobol.sobol_in_numpy(key, 300, dim), uq.Box(np.zeros(dim), 1).nodes(key, 300)
+    )
+    point = qmc.Sobol(dim, scramble=False).fast_forward(2**10 - 1).random(1)[0]
+    np.testing.assert_array_equal(sobol._direction_numbers(dim)[9], point * 2**32)

@@ -56,7 +56,6 @@ def run() -> Iterator[Row]:
         "`pdf` at 10⁴ points": lambda: chosen.pdf(study.x),
         "`monte_carlo_error`": lambda: uq.monte_carlo_error(chosen),
         "`expectation_range`": lambda: uq.expectation_range(chosen, jnp.square),
-        "`bootstrap`": lambda: uq.bootstrap(chosen, key=key),
         "`lam_path`": lambda: uq.lam_path(study, summary),
         "`refine` to 10⁴": lambda: uq.refine(chosen, key=key, ess=10**4),
     }.items():

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxuq._checks import as_floats, as_vector, require
+from jaxuq._arrays import in_numpy_if_eager, library
+from jaxuq._checks import as_floats, as_vector, readable, require
 from jaxuq.data.columns import per_group
 
 
@@ -31,14 +32,22 @@ def optional(array: Any) -> Array | None:
     return None if array is None else jax.device_put(array)
 
 
+@in_numpy_if_eager
+def zero_if_single(sd: Array, n: Array) -> tuple[Array, Array]:
+    """`sd` without the NaNs of single readings, and which of its values are then valid."""
+    xp = library(sd, n)
+    sd = xp.where(xp.isnan(sd) & (n == 1), 0, sd)
+    return sd, xp.isfinite(sd) & (sd >= 0)
+
+
 def not_negative(value: Any, name: str, size: int) -> Float[Array, " r"]:
     vector = per_group(0.0 if value is None else value, name, size)
-    return require(vector >= 0, f"`{name}` must not be negative.", vector)
+    return require(readable(vector) >= 0, f"`{name}` must not be negative.", vector)
 
 
 def as_floor(value: Any) -> Float[Array, " 2"]:
     floor = as_vector(value, "error_floor")
     if floor.size > 2:
         raise ValueError("`error_floor` must be one number, or a pair for means and variances.")
-    floor = require(floor >= 0, "`error_floor` must not be negative.", floor)
-    return floor if floor.size == 2 else floor * np.array([1, 2], floor.dtype)
+    floor = require(readable(floor) >= 0, "`error_floor` must not be negative.", floor)
+    return floor if floor.size == 2 else readable(floor) * np.array([1, 2], floor.dtype)

@@ -4,17 +4,16 @@ import dataclasses
 import math
 from typing import Any
 
-import equinox as eqx
 from jaxtyping import Array, Float
 
-from jaxuq._arrays import library
+from jaxuq._arrays import Quick, library
 
 Outputs = Float[Array, "n r"]
 
 _FAR = 40.0
 
 
-class Assay(eqx.Module):
+class Assay(Quick):
     """Normal noise on each readout, and the limits outside which it gives no number.
 
     A reading under `lower` counts as `stand_in(lower)` and one over `upper` as `upper`. The model's

@@ -1,5 +1,6 @@
 """The statistics that a summary fits, each the average of one column, and their standard errors."""
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -8,14 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from jax.scipy.special import ndtri
-from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
-from jaxuq._checks import as_count, as_scalar, as_vector, require
-from jaxuq._compiled import jit
-from jaxuq._jax import divide, safe_sqrt
-from jaxuq.data.assay import Assay
+from jaxuq._arrays import in_numpy_if_eager, library
+from jaxuq._checks import as_count, as_scalar, as_vector, broadcast, require
+from jaxuq._jax import divide
+from jaxuq.data.assay import Assay, safe_root
 from jaxuq.data.spread import Values, moderated_variance
 
 Kind = Literal["mean", "variance", "quantile", "fraction", "correlation"]
@@ -59,7 +58,7 @@ def per_group(value: Any, name: str, size: int, *, finite: bool = True) -> Value
     vector = as_vector(value, name, finite=finite)
     if vector.size not in (1, size):
         raise ValueError(f"`{name}` has {vector.size} values, but there are {size} readouts.")
-    return vector if vector.size == size else jnp.broadcast_to(vector, size)
+    return broadcast(vector, size)
 
 
 def as_level(value: Any, name: str) -> float:
@@ -133,7 +132,7 @@ def _items(mapping: Any, name: str, example: str) -> Any:
     return (mapping or {}).items()
 
 
-@partial(jit, static_argnames="columns")
+@partial(in_numpy_if_eager, static_argnames="columns")
 def targets_and_errors(
     columns: tuple[Column, ...],
     mean: Values,
@@ -145,49 +144,50 @@ def targets_and_errors(
     extras: tuple[Array, Array, Array],
 ) -> tuple[Array, Array, Array, Array]:
     """Each column's threshold, target, standard error and floor. `kurtosis` is less 3."""
+    xp = library(mean, sd, n, kurtosis, assay, floor, extras)
     # The variance of s² is 2σ⁴ / dof. A spread given for a single reading is taken as known.
-    dof = jnp.where(n > 1, 2 / (2 / jnp.where(n > 1, n - 1, 1) + kurtosis / n), 1e6)
+    dof = xp.where(n > 1, 2 / (2 / xp.where(n > 1, n - 1, 1) + kurtosis / n), 1e6)
     # An error in a logarithm is a relative one already.
     size = assay.if_log(1, mean)
     typical, doubt = moderated_variance(size, sd, dof, sd > 0)
-    least = assay.if_log(assay.moments(jnp.exp(assay.if_log(mean, 0)))[1], assay.variance(mean))
-    spread = safe_sqrt(jnp.maximum(typical * jnp.exp(doubt / 2), least))
-    of_mean = jnp.maximum(spread / jnp.sqrt(n), floor[0] * jnp.abs(size))
+    least = assay.if_log(assay.moments(xp.exp(assay.if_log(mean, 0)))[1], assay.variance(mean))
+    spread = safe_root(xp.maximum(typical * xp.exp(doubt / 2), least))
+    of_mean = xp.maximum(spread / xp.sqrt(n), floor[0] * xp.abs(size))
     # How far the true variance may be from s², given all the readouts; at least the usual error.
     expected = spread**2
-    distance = safe_sqrt(jnp.expm1(doubt) + (1 - divide(sd**2, expected)) ** 2)
-    of_variance = expected * jnp.maximum(distance, jnp.sqrt(2 / dof))
-    of_variance = jnp.maximum(of_variance, floor[1] * sd**2)
-    of_variance = jnp.where((n > 1) & (of_variance > 0), of_variance, of_mean**2)
+    distance = safe_root(xp.expm1(doubt) + (1 - divide(sd**2, expected)) ** 2)
+    of_variance = expected * xp.maximum(distance, xp.sqrt(2 / dof))
+    of_variance = xp.maximum(of_variance, floor[1] * sd**2)
+    of_variance = xp.where((n > 1) & (of_variance > 0), of_variance, of_mean**2)
     averaged, varied = select(columns, "mean")[1], select(columns, "variance")[1]
     threshold, target, count = extras
     shares = len(select(columns, "quantile", "fraction")[0])
     group = select(columns, "quantile", "fraction")[1]
-    moved = floor[0] * divide(jnp.abs(threshold[:shares]), spread[group])
+    moved = floor[0] * divide(xp.abs(threshold[:shares]), spread[group])
     errors = [
         of_mean[averaged],
         of_variance[varied],
-        share_error(target[:shares], count[:shares], jnp.minimum(moved, 1)),
+        share_error(target[:shares], count[:shares], xp.minimum(moved, 1)),
         _correlation_error(target[shares:], count[shares:], floor[1]),
     ]
     return (
-        jnp.concatenate([jnp.zeros(len(averaged) + len(varied), mean.dtype), threshold]),
-        jnp.concatenate([mean[averaged], jnp.where(n > 1, sd**2, 0)[varied], target]),
-        jnp.concatenate(errors),
-        jnp.concatenate(
-            [floor[0] * jnp.abs(size)[averaged], floor[1] * sd[varied] ** 2, 0 * target]
-        ),
+        xp.concatenate([xp.zeros(len(averaged) + len(varied), mean.dtype), threshold]),
+        xp.concatenate([mean[averaged], xp.where(n > 1, sd**2, 0)[varied], target]),
+        xp.concatenate(errors),
+        xp.concatenate([floor[0] * xp.abs(size)[averaged], floor[1] * sd[varied] ** 2, 0 * target]),
     )
 
 
 def share_error(share: Any, count: Any, moved: Any) -> Array:
     """Agresti and Coull's error, which is not zero at 0 or 1; or that of a moved threshold."""
-    share = (share * count + 2) / (count + 4)
-    return jnp.maximum(jnp.sqrt(share * (1 - share) / (count + 1)), moved * norm.pdf(ndtri(share)))
+    xp, share = library(share, count, moved), (share * count + 2) / (count + 4)
+    density = xp.exp(-(xp.ndtri(share) ** 2) / 2) / math.sqrt(2 * math.pi)
+    return xp.maximum(xp.sqrt(share * (1 - share) / (count + 1)), moved * density)
 
 
 def _correlation_error(r: Array, count: Array, floor: Array) -> Array:
     """The longer side of Fisher's interval."""
-    size = jnp.minimum(jnp.abs(r), 1 - jnp.maximum(1 / (count + 1) ** 2, 1e-6))
-    step = jnp.tanh(jnp.maximum(1 / jnp.sqrt(jnp.maximum(count - 3, 0.25)), floor))
+    xp = library(r, count, floor)
+    size = xp.minimum(xp.abs(r), 1 - xp.maximum(1 / (count + 1) ** 2, 1e-6))
+    step = xp.tanh(xp.maximum(1 / xp.sqrt(xp.maximum(count - 3, 0.25)), floor))
     return step * (1 - size**2) / (1 - step * size)

@@ -6,8 +6,8 @@ the log-mean through all the readouts, as far as their scatter about that line a
 doubt that remains widens the error bars. One readout alone gets about Student's t.
 """
 
-import jax
-import jax.numpy as jnp
+from functools import partial
+
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
@@ -29,31 +29,30 @@ def moderated_variance(
 
     Readouts that are not `known` get the line's value, or zero if none is known.
     """
-    bias, sampling = log_chi2_moments(jnp.maximum(dof, 1) / 2)
-    logs = 2 * jnp.log(jnp.where(known, sd, 1)) - bias
+    xp = library(mean, sd, dof)
+    bias, sampling = log_chi2_moments(xp.maximum(dof, 1) / 2)
+    logs = 2 * xp.log(xp.where(known, sd, 1)) - bias
     level = _log_level(mean, known)
 
-    def given(scatter: Array) -> tuple[Array, Values, Values]:
-        weights = jnp.where(known, 1 / (sampling + scatter**2), 0)
-        total = jnp.where(known.any(), weights.sum(), 1)
-        x, y = (values - (weights * values).sum() / total for values in (level, logs))
-        precision = (weights * x**2).sum() + 1 / _SLOPE_VARIANCE
-        slope = ((weights * x * y).sum() + _SLOPE / _SLOPE_VARIANCE) / precision
-        residual = y - slope * x
-        misfit = (weights * residual**2).sum() + (slope - _SLOPE) ** 2 / _SLOPE_VARIANCE
-        volume = jnp.log(jnp.where(known, weights, 1)).sum() - jnp.log(total * precision)
-        pull = jnp.where(known, weights * sampling, 1)
-        doubt = pull * scatter**2 + pull**2 * (1 / total + x**2 / precision)
-        # A variance far under the line is mostly chance, so those are averaged before the log.
-        under = jnp.log(pull + (1 - pull) * jnp.exp(jnp.minimum(residual, 0)))
-        centre = logs - residual + jnp.where(residual < 0, under, (1 - pull) * residual)
-        return (volume - misfit) / 2, centre, doubt
-
-    evidence, centres, doubts = jax.vmap(given)(jnp.asarray(_SCATTERS, sd.dtype))
-    chance = jax.nn.softmax(evidence)[:, None]
+    # From here on there is a row for each scatter.
+    scatter, add = _SCATTERS.astype(sd.dtype)[:, None], partial(xp.sum, axis=1, keepdims=True)
+    weights = xp.where(known, 1 / (sampling + scatter**2), 0)
+    total = xp.where(known.any(), add(weights), 1)
+    x, y = (values - add(weights * values) / total for values in (level, logs))
+    precision = add(weights * x**2) + 1 / _SLOPE_VARIANCE
+    slope = (add(weights * x * y) + _SLOPE / _SLOPE_VARIANCE) / precision
+    residual = y - slope * x
+    misfit = add(weights * residual**2) + (slope - _SLOPE) ** 2 / _SLOPE_VARIANCE
+    volume = add(xp.log(xp.where(known, weights, 1))) - xp.log(total * precision)
+    pull = xp.where(known, weights * sampling, 1)
+    doubts = pull * scatter**2 + pull**2 * (1 / total + x**2 / precision)
+    # A variance far under the line is mostly chance, so those are averaged before the log.
+    under = xp.log(pull + (1 - pull) * xp.exp(xp.minimum(residual, 0)))
+    centres = logs - residual + xp.where(residual < 0, under, (1 - pull) * residual)
+    chance = xp.softmax((volume - misfit) / 2, axis=0)
     centre = (chance * centres).sum(0)
     doubt = (chance * (doubts + (centres - centre) ** 2)).sum(0)
-    return jnp.where(known.any(), jnp.exp(centre), 0), jnp.minimum(doubt, _MOST_DOUBT)
+    return xp.where(known.any(), xp.exp(centre), 0), xp.minimum(doubt, _MOST_DOUBT)
 
 
 def log_chi2_moments(half: Values) -> tuple[Values, Values]:
@@ -66,6 +65,7 @@ def log_chi2_moments(half: Values) -> tuple[Values, Values]:
 
 def _log_level(mean: Values, known: Bool[Array, " r"]) -> Values:
     """The log-means, raised to the least known one; zero unless the known means are positive."""
-    least = jnp.min(jnp.where(known, mean, jnp.inf))
+    xp = library(mean, known)
+    least = xp.min(xp.where(known, mean, xp.inf))
     usable = known.any() & (least > 0)
-    return jnp.log(jnp.where(usable, jnp.maximum(mean, least), 1))
+    return xp.log(xp.where(usable, xp.maximum(mean, least), 1))

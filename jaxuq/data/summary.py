@@ -13,8 +13,24 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxuq._arrays import library
-from jaxuq._checks import as_count, as_floats, as_key, as_rows, as_vector, is_traced, require
-from jaxuq.data.arguments import as_floor, first_statistic, least_for_log, not_negative, optional
+from jaxuq._checks import (
+    as_count,
+    as_floats,
+    as_key,
+    as_rows,
+    as_vector,
+    is_traced,
+    readable,
+    require,
+)
+from jaxuq.data.arguments import (
+    as_floor,
+    first_statistic,
+    least_for_log,
+    not_negative,
+    optional,
+    zero_if_single,
+)
 from jaxuq.data.assay import Assay
 from jaxuq.data.columns import (
     Column,
@@ -128,7 +144,7 @@ class Summary(eqx.Module):
         size = (first := as_vector(first, "mean")).size
         with nullcontext() if is_traced(n) else jax.ensure_compile_time_eval():
             n = per_group(n, "n", size)
-            self.n = require(n >= 1, "`n` must be at least 1.", n)
+            self.n = require(readable(n) >= 1, "`n` must be at least 1.", n)
         extras = details.extras or published_extras(quantiles, fractions, correlations, n)
         if mean is None:
             extras, first, sd = only_quantiles(extras, size)
@@ -138,9 +154,9 @@ class Summary(eqx.Module):
             first = jnp.log(require(first > 0, "A geometric `mean` must be positive.", first))
             sd = jnp.log(require(~(sd < 1), "A geometric `sd` is a factor of at least 1.", sd))
         self.mean, logged = first, np.logical_or(geometric, details.logged)
-        sd = jnp.where(jnp.isnan(sd) & (n == 1), 0, sd)
+        sd, usable = zero_if_single(sd, n)
         message = "`sd` must be finite and not negative. It may be NaN only where `n` is 1."
-        self.sd = require(jnp.isfinite(sd) & (sd >= 0), message, sd)
+        self.sd = require(usable, message, sd)
         self.assay = Assay(
             not_negative(noise, "noise", size),
             not_negative(relative_noise, "relative_noise", size),
@@ -170,7 +186,7 @@ class Summary(eqx.Module):
             extras[1:],
         )
         self.sigma = require(
-            (sigma > 0) & jnp.isfinite(sigma),
+            (readable(sigma) > 0) & (readable(sigma) < np.inf),
             "There is no spread to take error bars from: every `sd` is zero or every `n` is 1, or "
             "their squares overflow. Give `noise`, `relative_noise` or `error_floor`, or rescale.",
             sigma,

@@ -6,7 +6,7 @@ from enum import IntEnum
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxuq._compiled import jit
+from jaxuq._arrays import in_numpy_if_eager, library
 
 
 class SolveStatus(IntEnum):
@@ -58,10 +58,10 @@ def explain(counts: Sequence[int]) -> str:
     )
 
 
-@jit
+@in_numpy_if_eager
 def tally(statuses: Int[Array, "..."]) -> Int[Array, " kinds"]:
     """How many runs ended in each `SolveStatus`, in the order of their definition."""
-    return jnp.stack([(statuses == kind).sum() for kind in SolveStatus])
+    return library(statuses).stack([(statuses == kind.value).sum() for kind in SolveStatus])
 
 
 def checked(u: Float[Array, " q"], status: Array) -> tuple[Float[Array, " q"], Int[Array, ""]]:

@@ -3,18 +3,21 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxuq._arrays import on_one_cpu
 from jaxuq._checks import require_fits
 from jaxuq.engines.batches import Kernel
+
+T = TypeVar("T")
 
 # Calls are sized to last about this long: short enough for Ctrl-C, and to balance the threads.
 _SECONDS_PER_CALL = 0.02
@@ -96,6 +99,24 @@ def _in_threads(tasks: list[Callable[[threading.Event], Any]]) -> list[Any]:
             return [tasks[0](stop), *(other.result() for other in others)]
         finally:
             stop.set()
+
+
+def map_on_cores(function: Callable[[Any], T], items: Sequence[Any], ahead: int) -> Iterator[T]:
+    """`map`, for a function that runs a compiled program too small to use several cores itself.
+
+    Each core takes `ahead` items at a time. The first item runs alone, so as to compile once.
+    """
+    workers = cores() if on_one_cpu() else 1
+
+    def work(part: Sequence[Any], stop: threading.Event) -> list[T]:
+        return [jax.block_until_ready(function(item)) for item in part if not stop.is_set()]
+
+    yield from map(function, items[:1])
+    for start in range(1, len(items), workers * ahead):
+        firsts = range(start, min(start + workers * ahead, len(items)), ahead)
+        parts = [items[first : first + ahead] for first in firsts]
+        for results in _in_threads([partial(work, part) for part in parts]):
+            yield from results
 
 
 def _jax_settings() -> dict[str, Any]:

@@ -4,13 +4,12 @@ from numbers import Real
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxuq import _weighted
-from jaxuq._checks import as_rows, as_vector, is_traced, require
-from jaxuq._compiled import jit
+from jaxuq._arrays import finite_rows, in_numpy_if_eager, library, where_ok
+from jaxuq._checks import as_rows, as_vector, is_traced, readable, require
 from jaxuq._jax import Packed, divide
 from jaxuq.models.base import ModelLike, as_model, replaced
 from jaxuq.models.labelled import Selected, pick_columns
@@ -119,9 +118,9 @@ class Ensemble(eqx.Module):
         return replaced(self, u=pick_columns(self.u, columns, -1), _model=Packed(model))
 
 
-@jit
+@in_numpy_if_eager
 def _fill(u: Array, ok: Array) -> Array:
-    return jnp.where(ok[..., None], u, 0)
+    return where_ok(ok, u, 0)
 
 
 def as_share(max_dropped: Any) -> float:
@@ -144,14 +143,13 @@ def _as_weights(weights: Any, n: int) -> Float[Array, " n"]:
     weights = as_vector(weights, "weights")
     if weights.size != n:
         raise ValueError(f"`weights` has {weights.size} values, but `x` has {n} rows.")
-    weights = require(weights >= 0, "`weights` must not be negative.", weights)
-    return require(weights.max() > 0, "`weights` are all zero.", weights)
+    weights = require(readable(weights) >= 0, "`weights` must not be negative.", weights)
+    return require(readable(weights).max() > 0, "`weights` are all zero.", weights)
 
 
-@jit
+@in_numpy_if_eager
 def _drop_failures(x: Array, u: Array, weights: Array | None) -> tuple[Array, Array, Array, Array]:
-    ok = jnp.isfinite(x).all(1) & jnp.isfinite(u).all(1)
-    weights = jnp.ones(len(u), u.dtype) if weights is None else weights.astype(u.dtype)
-    kept = jnp.where(ok, weights, 0)
-    dropped = jnp.where(ok, 0, weights).sum() / weights.sum()
-    return jnp.where(ok[:, None], u, jnp.nan), divide(kept, kept.sum()), ok, dropped
+    xp, ok = library(u), finite_rows(x) & finite_rows(u)
+    mass = xp.ones(len(u), u.dtype) if weights is None else weights.astype(u.dtype)
+    kept, dropped = xp.where(ok, mass, 0), xp.where(ok, 0, mass).sum() / mass.sum()
+    return where_ok(ok, u, np.nan), divide(kept, kept.sum()), ok, dropped

@@ -4,12 +4,11 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float
 
+from jaxuq._arrays import in_numpy_if_eager, where_ok
 from jaxuq._checks import is_transformed
-from jaxuq._compiled import jit
 from jaxuq.engines import eager
 from jaxuq.engines.batches import Backend, Kernel
 from jaxuq.engines.status import SolveStatus
@@ -29,10 +28,10 @@ def evaluate(
     return _zero_failures(runs.u, runs.status)
 
 
-@jit
+@in_numpy_if_eager
 def _zero_failures(u: Array, status: Array) -> tuple[Array, Array]:
-    ok = status == SolveStatus.OK
-    return jnp.where(ok[:, None], u, 0), ok
+    ok = status == SolveStatus.OK.value
+    return where_ok(ok, u, 0), ok
 
 
 def run(

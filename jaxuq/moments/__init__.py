@@ -8,11 +8,12 @@ from jaxuq.moments.losses import L1, Huber, Interval, Loss, Quadratic
 from jaxuq.moments.optimisers import nesterov, newton, sgd
 from jaxuq.moments.path import lam_path
 from jaxuq.moments.refine import refine
+from jaxuq.moments.resampling import bootstrap
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.status import Status
 from jaxuq.moments.stochastic import fit_stochastic
 from jaxuq.moments.target import Covariance
-from jaxuq.moments.uncertainty import bootstrap, expectation_range, monte_carlo_error
+from jaxuq.moments.uncertainty import expectation_range, monte_carlo_error
 
 __all__ = [
     "L1",

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float
 from scipy.special import chdtri
 
 from jaxuq import _weighted
+from jaxuq._arrays import library
 from jaxuq._checks import as_scalar, require
 from jaxuq.moments.misfit import misfit_of
 from jaxuq.moments.problem import Problem, Scalar, Terms
@@ -29,6 +30,8 @@ _DECADE = math.log(10)
 _MAX_SOLVES = 60
 # A root whose excess, the logarithm of a ratio, is over this was spoilt by rounding error.
 _MOST_EXCESS = 0.2
+# Over this it stands, but more precision would improve it.
+_ACCURATE_EXCESS = 3e-3
 
 
 class Discrepancy(eqx.Module):
@@ -94,7 +97,9 @@ def most_chi2(terms: Terms) -> Any:
     dof = terms.target.dof
     if isinstance(dof, int):
         return float(chdtri(dof, 1e-3))
-    return jnp.asarray(chdtri(np.arange(1, terms.m + 1), 1e-3), dof.dtype)[dof.astype(int) - 1]
+    return library(dof).asarray(chdtri(np.arange(1, terms.m + 1), 1e-3), dof.dtype)[
+        dof.astype(int) - 1
+    ]
 
 
 def lam_near_prior(problem: Problem) -> Scalar:
@@ -131,7 +136,8 @@ def choose_lam(solver: Solver, rule: LamRule) -> Choice:
     status = root.solution.status
     status = jnp.where(spoilt & (status == Status.CONVERGED), Status.IMPRECISE.value, status)
     rounding = solver.rounding(jnp.exp(bottom.log_lam), bottom.solution)
-    rounding = jnp.where(bottom.cut_short, jnp.inf, rounding)
+    inexact = bottom.cut_short | binding & (jnp.abs(root.excess) > _ACCURATE_EXCESS)
+    rounding = jnp.where(inexact, jnp.inf, rounding)
     solution = root.solution._replace(status=status)
     return Choice(jnp.exp(root.log_lam), solution, best, binding, rounding)
 

@@ -83,7 +83,7 @@ def doubts(
 def _doubts_of_reference(ensemble: Ensemble, reference: Reference, outcome: Outcome) -> list[str]:
     free = np.array(ensemble.names)[list(reference.family.coordinates.free)]
     found = []
-    if not reference.fits and outcome.status == Status.CONVERGED:
+    if not reference.fits and int(outcome.status) == Status.CONVERGED:
         found.append(
             "No normal law on these nodes fits the data, so the nearest was reweighted. "
             "`fit_population` draws its own nodes, and can find subpopulations."
@@ -100,7 +100,7 @@ def _doubts_of_solve(
     outcome: Outcome,
     reference: Reference | None,
 ) -> list[str]:
-    found = [] if outcome.status == Status.CONVERGED else [failure(terms, outcome)]
+    found = [] if int(outcome.status) == Status.CONVERGED else [failure(terms, outcome)]
     by_errors = isinstance(rule, Discrepancy)
     if reference is not None:
         found += _doubts_of_reference(ensemble, reference, outcome)
@@ -108,7 +108,7 @@ def _doubts_of_solve(
         reason = "fits within the error bars" if by_errors else "has too few effective nodes"
         found.append(f"The prior already {reason}, so it is the answer, with λ = ∞.")
     judged = terms.target.sigma is not None and not by_errors and not found
-    if judged and outcome.chi2 > most_chi2(terms):
+    if judged and float(outcome.chi2) > most_chi2(terms):
         worst = _worst(terms.target.labels, np.asarray(outcome.residuals), " standard errors")
         found.append(f"At this λ the fit lies outside the error bars, with {worst}.")
     return found + few_nodes(ensemble, outcome.weights)

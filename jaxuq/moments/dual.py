@@ -1,5 +1,7 @@
 """The smooth dual objective, with its curvature and a line search."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
@@ -32,6 +34,11 @@ class Metric(NamedTuple):
     """The integral's second derivative along each centred column."""
     mass: Scalar
     """Its second derivative along η."""
+
+    @staticmethod
+    def blank(params: Params) -> "Metric":
+        zeros = jnp.zeros_like(params)
+        return Metric(jnp.diag(zeros), zeros[0], zeros[1:], zeros[0])
 
     def decrement(self, gradient: Params) -> Scalar:
         """The Newton decrement: the root-mean-square change that a step would make in ρ."""
@@ -67,14 +74,20 @@ class Dual(eqx.Module):
         value = jnp.sum(weights * regulariser.conjugate(scores)) - params[0] + penalty
         # Written out, because the product that `jax.grad` would make drifts in float32.
         mass = weights * regulariser.density(scores)
-        gradient = jnp.append(mass.sum() - 1, _weighted.total(mass, self.columns) + of_penalty)
+        gradient = jnp.append(mass.sum() - 1, self._total(mass) + of_penalty)
         return value, gradient, scores
+
+    def _total(self, weights: Scores) -> Vector:
+        """`weights @ columns`. Where rows are long, it pays to pick out those with weight."""
+        if self.basis.rank is None or not self.problem.terms.regulariser.sparse:
+            return _weighted.total(weights, self.columns)
+        return sums.sum_rows(_weighted.total, weights, self.columns, sparse=True)
 
     def scores(self, params: Params) -> Scores:
         return params[0] + matmul(self.columns, params[1:])
 
     def multipliers(self, params: Params) -> Vector:
-        return matmul(self.basis.live, params[1:])
+        return self.basis.multipliers(params[1:])
 
     @property
     def misfit(self) -> QuadraticMisfit | ProximalMisfit:
@@ -85,36 +98,43 @@ class Dual(eqx.Module):
         return self.softness + self.misfit.ridge(self.lam)
 
     def penalty(self, variables: Vector) -> Scalar:
-        linear = matmul(matmul(self.misfit.slope(), self.basis.live), variables)
-        return linear + self._curved_part(matmul(self.basis.live, variables))
+        linear = matmul(self.basis.transform(self.misfit.slope()), variables)
+        return linear + self._curved_part(self.basis.multipliers(variables))
 
     def _curved_part(self, multipliers: Vector) -> Scalar:
         envelope = self.misfit.envelope(multipliers, self.lam, self.proximal)
         return self.ridge / 2 * jnp.sum(multipliers**2) + envelope
 
+    def row_weights(self, scores: Scores) -> Scores:
+        """Each row's weight in the Hessian."""
+        return self.problem.weights * self.problem.terms.regulariser.curvature(scores)
+
+    def centring(self, scores: Scores) -> tuple[Scores, Scalar, Vector]:
+        """The `row_weights`, their sum, and the columns' means under them.
+
+        Centring the rows decouples η, and avoids cancellation when the density is narrow and far
+        from the prior's mean.
+        """
+        curvature = self.row_weights(scores)
+        mass = jnp.maximum(curvature.sum(), jnp.finfo(scores.dtype).eps ** 2)
+        return curvature, mass, self._total(curvature) / mass
+
     def metric(self, params: Params, scores: Scores) -> Metric:
         """Factor the Hessian, Σ weights · φ*''(score) (1, row)(1, row)ᵀ plus the penalty's."""
-        eps = jnp.finfo(params.dtype).eps
-        curvature = self.problem.weights * self.problem.terms.regulariser.curvature(scores)
-        mass = jnp.maximum(curvature.sum(), eps**2)
-        # Centring the rows decouples η, and avoids cancellation when the density is narrow and
-        # far from the prior's mean.
-        mean = _weighted.total(curvature, self.columns) / mass
+        eps, (curvature, mass, mean) = jnp.finfo(params.dtype).eps, self.centring(scores)
         of_multipliers = jax.hessian(self._curved_part)(self.multipliers(params))
-
-        def penalty_along(factor: Array) -> Array:
-            return matmul(factor.T, matmul(of_multipliers, factor))
 
         def refactored() -> Array:
             hessian = sums.gram(curvature, self.columns, lambda rows: matmul(rows - mean, first))
-            hessian += penalty_along(matmul(self.basis.live, first))
+            along = self.basis.multipliers(first)
+            hessian += matmul(along.T, matmul(of_multipliers, along))
             return matmul(
                 first, inverse_factor(hessian + 100 * eps * jnp.eye(mean.size, dtype=mean.dtype))
             )
 
         sparse = self.problem.terms.regulariser.sparse
         gram = sums.gram(curvature, self.columns, lambda rows: rows - mean, sparse=sparse)
-        penalty = penalty_along(self.basis.live)
+        penalty = self.basis.transform(self.basis.transform(of_multipliers).T)
         first = inverse_factor(gram + penalty)
         # A Gram matrix squares the condition number. Where that leaves under two digits, a second
         # pass over the rows, whitened by the first factor, recovers the rest.
@@ -122,16 +142,28 @@ class Dual(eqx.Module):
         inner = jax.lax.cond(condition > 0.01 / eps, refactored, lambda: first)
         top = jnp.concatenate([jax.lax.rsqrt(mass)[None], -matmul(mean, inner)])
         factor = jnp.vstack([top, jnp.pad(inner, ((0, 0), (1, 0)))])
+        through = partial(matmul, jnp.abs(penalty)), lambda errors: errors[:, None] * inner
+        rounding = self.decrement_rounding(params, mean, jnp.diag(gram), mass, *through)
+        return Metric(factor, rounding, jnp.diag(gram), mass)
 
-        # A sum's rounding error is about eps times the size of its terms. The decrement has that
-        # of the scores, that of the gradient through the factor, and that of the total mass.
-        size = jnp.abs(params[1:])
-        typical = jnp.abs(mean) + jnp.sqrt(jnp.diag(gram) / mass)
+    def decrement_rounding(
+        self,
+        params: Params,
+        mean: Vector,
+        curvature: Vector,
+        mass: Scalar,
+        through_penalty: Callable[[Vector], Vector],
+        through_factor: Callable[[Vector], Array],
+    ) -> Scalar:
+        """The decrement's error: from the scores, the gradient through the factor, and the mass.
+
+        A sum's rounding error is about eps times the size of its terms.
+        """
+        size, typical = jnp.abs(params[1:]), jnp.abs(mean) + jnp.sqrt(curvature / mass)
         in_scores = jnp.sqrt(mass) * (1 + jnp.abs(params[0]) + matmul(typical, size))
-        in_prox = matmul(self.basis.inverse, self.misfit.cancellation(self.proximal))
-        in_gradient = typical + matmul(jnp.abs(penalty), size + in_prox)
-        rounding = in_scores + jnp.linalg.norm(in_gradient[:, None] * inner) + jax.lax.rsqrt(mass)
-        return Metric(factor, 4 * eps * rounding, jnp.diag(gram), mass)
+        in_prox = self.basis.variables(self.misfit.cancellation(self.proximal))
+        in_gradient = jnp.linalg.norm(through_factor(typical + through_penalty(size + in_prox)))
+        return 4 * jnp.finfo(params.dtype).eps * (in_scores + in_gradient + jax.lax.rsqrt(mass))
 
     def line_search(self, params: Params, scores: Scores, direction: Params) -> Scalar:
         """A step along `direction` close to the best one: Newton's method inside a bracket.

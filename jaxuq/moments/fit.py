@@ -14,12 +14,12 @@ from jaxtyping import Array, Float
 from jaxuq._checks import as_scalar, as_vector, is_traced, require
 from jaxuq.data.summary import Summary
 from jaxuq.ensemble.ensemble import Ensemble
-from jaxuq.moments.arguments import as_settings, as_terms
+from jaxuq.moments.arguments import as_settings, as_terms, require_dense
 from jaxuq.moments.choose import Discrepancy, LamRule, most_chi2
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.diagnosis import failure
 from jaxuq.moments.kernel import Outcome, Score, fit_kernel
-from jaxuq.moments.learnt import has_spreads, labels_of, learn
+from jaxuq.moments.learnt import has_spreads, labels_of, learn, outcome_at
 from jaxuq.moments.losses import Loss
 from jaxuq.moments.nodes import Nodes, as_nodes, without_padding
 from jaxuq.moments.optimisers import Settings
@@ -29,7 +29,7 @@ from jaxuq.moments.problem import Scalar, Terms
 from jaxuq.moments.result import MomentFit
 from jaxuq.moments.status import Status
 from jaxuq.moments.target import Covariance
-from jaxuq.reference.weighting import Shift
+from jaxuq.reference.weighting import Reference
 
 T = TypeVar("T")
 
@@ -79,7 +79,8 @@ def fit_moments(
         reference: "learnt" fits a normal law, in the prior's scale, and reweights that only if it
             fails the test of fit. It is the default for a `Summary` with SDs and no `lam`. In every
             other case the reference is the "prior", and the answer is wider than the population.
-        solver: `newton()`, the default, `nesterov()`, `sgd()` or any Optax optimiser.
+        solver: `newton()`, `nesterov()`, `sgd()` or any Optax optimiser. The default is Newton's
+            method, but from 256 averages on it tries `nesterov()` first.
         throw: whether a failure raises an error. Otherwise read the result's `status`.
         A: a matrix that maps the outputs to what was measured.
         loss: `Quadratic()`, the default, `Huber()`, `L1()`, `Interval()` or your own `Loss`.
@@ -96,13 +97,14 @@ def fit_moments(
         )
         return jax.vmap(each)(y)
     terms = as_terms(ensemble, y, sigma, A, loss, constraint, regulariser)
-    settings = as_settings(solver, max_steps)
+    settings = as_settings(solver, max_steps, terms.count_columns(ensemble.u))
     if _learns(reference, terms, lam):
+        require_dense(terms.m, "a learnt reference", '`reference="prior"` has none.')
         lam = Discrepancy(learnt=True)
     if isinstance(lam, str):
         if lam != "cv":
             raise ValueError(f'`lam` must be a number, a TargetESS or "cv", but is {lam!r}.')
-        lam = cross_validate(as_nodes(ensemble), terms, settings)
+        lam = cross_validate(as_nodes(ensemble), terms, settings.for_certain)
     fit = solve_terms(ensemble, terms, _as_lam(lam, terms), settings, start)
     return checked(fit) if throw else fit
 
@@ -144,14 +146,18 @@ class Fitter:
     def __call__(
         self, terms: Terms, lam: Scalar | LamRule, start: MomentFit | None = None
     ) -> MomentFit:
-        result = partial(self._result, terms, lam if isinstance(lam, LamRule) else None)
+        result = partial(self.result, terms, lam if isinstance(lam, LamRule) else None)
         return self._solve(self.nodes, terms, lam, start and start.outcome.score, result)
 
-    def about_learnt(self, terms: Terms, shift: Shift | None = None, lam: Any = None) -> MomentFit:
+    def about_learnt(self, terms: Terms, lam: Any = None) -> MomentFit:
         """Learn the reference. Reweight it at `lam`, or by default only if it does not fit."""
-        labels = labels_of(self.ensemble, terms)
-        reference, as_learnt = learn(self.nodes, terms.without_readings(), labels, shift)
-        stands, kept = reference.fits if lam is None else lam == np.inf, as_learnt
+        bare = terms.without_readings()
+        reference, weights = learn(self.nodes, bare, labels_of(self.ensemble, terms))
+        return self.about(terms, reference, outcome_at(self.nodes, bare, weights), lam)
+
+    def about(self, terms: Terms, reference: Reference, as_learnt: Outcome, lam: Any) -> MomentFit:
+        """The same, for a reference that has been learnt."""
+        stands, kept = reference.fits if lam is None else float(lam) == np.inf, as_learnt
 
         def reweighted_at(setting: Any) -> Outcome:
             nodes = self.nodes._replace(weights=as_learnt.weights)
@@ -167,7 +173,7 @@ class Fitter:
             outcome = jax.lax.cond(stands, lambda: kept, reweighted)
         else:
             outcome = kept if stands else reweighted()
-        return self._result(terms, Discrepancy(learnt=True), outcome, reference)
+        return self.result(terms, Discrepancy(learnt=True), outcome, reference)
 
     def _solve(
         self, nodes: Nodes, terms: Terms, lam: Any, start: Score | None, finish: Callable[..., T]
@@ -178,10 +184,12 @@ class Fitter:
             return finish(outcome), accurate
 
         arguments = nodes, terms.without_readings(), lam, start
-        result, self.widen = accurately(attempt, *arguments, widen=self.widen)
+        # A low-rank solver does not whiten the columns, which float32 can seldom afford.
+        widen = self.widen or self.settings.rank(terms.count_columns(nodes.u)) is not None
+        result, self.widen = accurately(attempt, *arguments, widen=widen)
         return result
 
-    def _result(
+    def result(
         self, terms: Terms, rule: LamRule | None, outcome: Outcome, reference: Any = None
     ) -> MomentFit:
         outcome = outcome._replace(weights=without_padding(outcome.weights, len(self.ensemble.u)))
@@ -190,8 +198,8 @@ class Fitter:
 
 def settings_for_refits(fit: MomentFit) -> Settings:
     """The fit's own solver, with at least the default number of steps."""
-    default = as_settings(fit.solver, None)
-    return default._replace(max_steps=max(default.max_steps, fit.settings.max_steps))
+    default = as_settings(fit.settings.for_certain.solver, None)
+    return fit.settings._replace(max_steps=max(default.max_steps, fit.settings.max_steps))
 
 
 def checked(fit: MomentFit, unless: Any = False) -> MomentFit:

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxuq import _weighted
+from jaxuq._checks import is_traced
 from jaxuq._compiled import jit
 from jaxuq._jax import divide, matmul
 from jaxuq.moments.audit import Verdict, audit
@@ -60,7 +63,6 @@ class Outcome(NamedTuple):
     steps: Int[Array, ""]
 
 
-@partial(jit, static_argnames=("settings", "widen"))
 def fit_kernel(
     nodes: Nodes,
     terms: Terms,
@@ -70,6 +72,42 @@ def fit_kernel(
     widen: bool,
 ) -> tuple[Outcome, Bool[Array, ""]]:
     """The outcome, in the nodes' type, and whether more precision could not change it."""
+    fit = partial(_fit_kernel, nodes, terms, lam, start, widen=widen)
+    for_certain = partial(fit, settings.for_certain)
+    # Only whitening tells the combinations of columns that an exact fit must leave out.
+    exact = isinstance(lam, np.generic) and lam == 0
+    # Columns that are not whitened need float64.
+    if not settings.then_newton or exact or not (widen or nodes.u.dtype == jnp.float64):
+        return for_certain()
+    tried = fit(settings.on_trial(terms.count_columns(nodes.u)))
+    stands = tried[1] & (tried[0].lam > 0)
+    if not is_traced(stands):
+        return tried if stands else for_certain()
+    return jax.lax.cond(
+        _in_every_member(stands),
+        lambda: tried,
+        lambda: optax.tree.where(stands, tried, for_certain()),
+    )
+
+
+@jax.custom_batching.custom_vmap
+def _in_every_member(flags: Array) -> Array:
+    """One flag for a whole `vmap`, so that a `cond` on it does not run both branches."""
+    return flags.all()
+
+
+_in_every_member.def_vmap(lambda size, batched, flags: (_in_every_member(flags), False))
+
+
+@partial(jit, static_argnames=("settings", "widen"))
+def _fit_kernel(
+    nodes: Nodes,
+    terms: Terms,
+    lam: Scalar | LamRule,
+    start: Score | None,
+    settings: Settings,
+    widen: bool,
+) -> tuple[Outcome, Bool[Array, ""]]:
     dtype = nodes.u.dtype
     if widen:
         nodes, terms, lam, start = cast((nodes, terms, lam, start), jnp.float64)
@@ -80,10 +118,14 @@ def fit_kernel(
     found, verdict = _search(*jax.lax.stop_gradient((problem, lam, start)), settings)
     optimum = differentiable(Inputs(problem, lam), found)
     outcome = outcome_of(nodes, problem, optimum, found.choice, verdict)
-    accurate = (outcome.status == Status.CONVERGED) & (found.choice.rounding < _MOST_ROUNDING)
+    accurate = is_accurate(outcome, found.choice)
     status = _judge_discrepancy(terms, outcome) if isinstance(lam, Discrepancy) else outcome.status
     outcome = outcome._replace(status=jnp.where(valid, status, Status.INVALID.value))
     return narrowed(outcome, nodes, terms, dtype) if widen else outcome, accurate
+
+
+def is_accurate(outcome: Outcome, choice: Choice) -> Bool[Array, ""]:
+    return (outcome.status == Status.CONVERGED) & (choice.rounding < _MOST_ROUNDING)
 
 
 def narrowed(outcome: Outcome, nodes: Nodes, terms: Terms, dtype: Any) -> Outcome:
@@ -125,7 +167,7 @@ def _search(
             return choose_lam(solver, lam)
         solution = solver.cold_start(lam)
         if start is not None:
-            solution = solution._replace(params=_warm_params(solver, start, solution.params))
+            solution = solution._replace(params=warm_params(solver, start, solution.params))
         return given_lam(solver, lam, solver(lam, solution))
 
     def search(solver: Solver, lam: Any, start: Score | None) -> tuple[Choice, Verdict]:
@@ -140,9 +182,9 @@ def _search(
     return Found(choice, solver.basis), verdict
 
 
-def _warm_params(solver: Solver, start: Score, cold: Array) -> Array:
+def warm_params(solver: Solver, start: Score, cold: Array) -> Array:
     problem = solver.problem
-    variables = matmul(solver.basis.inverse, start.slopes * problem.scale)
+    variables = solver.basis.variables(start.slopes * problem.scale)
     params = jnp.append(start.about(problem.centre, problem.terms).level, variables).astype(
         cold.dtype
     )

@@ -1,11 +1,14 @@
 """The first step of fitting a summary: learn a normal reference on the ensemble's nodes."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxuq import _weighted
+from jaxuq._arrays import in_numpy_if_eager, library
 from jaxuq._compiled import jit
 from jaxuq._jax import matmul
 from jaxuq.data.summary import Summary
@@ -13,12 +16,15 @@ from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.models.base import as_model
 from jaxuq.moments.kernel import Outcome, Score
 from jaxuq.moments.nodes import Nodes
+from jaxuq.moments.precision import cast
 from jaxuq.moments.problem import Terms
 from jaxuq.moments.status import Status
 from jaxuq.reference import weighting
 from jaxuq.reference.coordinates import Extent
 from jaxuq.reference.measured import groupings, statistics_of
-from jaxuq.reference.weighting import Reference, Shift, Weighted
+from jaxuq.reference.weighting import Weighted
+
+T = TypeVar("T")
 
 
 class Labels(NamedTuple):
@@ -44,27 +50,45 @@ def labels_of(ensemble: Ensemble, terms: Terms) -> Labels:
     return Labels(extent, *groupings(target.statistics, table)[:2])
 
 
-def _weighted_nodes(nodes: Nodes, terms: Terms, labels: Labels) -> Weighted:
+def weighted_nodes(nodes: Nodes, terms: Terms, labels: Labels) -> Weighted:
     target: Any = terms.target
-    u = nodes.u if target.A is None else matmul(nodes.u, target.A.T).astype(nodes.u.dtype)
-    data = target.statistics.astype(u.dtype)
-    error = jnp.maximum(nodes.model_error, 8 * nodes.eps).astype(u.dtype)
-    statistics = statistics_of(data, labels.arms, labels.observables, error)
-    return Weighted.of(labels.extent, nodes.x.astype(u.dtype), u, nodes.weights, statistics)
+    xp, dtype = library(nodes.u), nodes.u.dtype
+    u = nodes.u if target.A is None else xp.matmul(nodes.u, target.A.T).astype(dtype)
+    error = xp.maximum(nodes.model_error, 8 * nodes.eps).astype(dtype)
+    statistics = statistics_of(
+        target.statistics.astype(dtype), labels.arms, labels.observables, error
+    )
+    return Weighted.of(labels.extent, nodes.x.astype(dtype), u, nodes.weights, statistics)
+
+
+def on_nodes(function: Callable[..., T]) -> Callable[..., T]:
+    """Give `function` the `weighted_nodes`, and any further arguments.
+
+    An eager call on one CPU works in NumPy and float64, in a hundredth of the time to compile.
+    """
+
+    @in_numpy_if_eager
+    def call(nodes: Nodes, terms: Terms, labels: Labels, *rest: Any) -> T:
+        arguments, dtype = (nodes, terms, labels, rest), nodes.u.dtype
+        if isinstance(nodes.u, np.ndarray):
+            nodes, terms, labels, rest = cast(arguments, float)
+        return cast(function(weighted_nodes(nodes, terms, labels), *rest), dtype)
+
+    return call
+
+
+learn = on_nodes(weighting.learn)
 
 
 @jit
-def learn(
-    nodes: Nodes, terms: Terms, labels: Labels, shift: Shift | None
-) -> tuple[Reference, Outcome]:
-    """The reference, and the outcome of a fit that leaves it as it is, with λ = ∞."""
-    reference, weights = weighting.learn(_weighted_nodes(nodes, terms, labels), shift)
+def outcome_at(nodes: Nodes, terms: Terms, weights: Float[Array, " n"]) -> Outcome:
+    """The outcome of a fit that leaves a reference with these weights as it is, with λ = ∞."""
     target, regulariser = terms.target, terms.regulariser
     means = _weighted.total(weights, terms.columns(nodes.x, nodes.u))
     misses = target.standardise(means[: terms.m] - target.y).astype(weights.dtype)
     chi2, predicted = 2 * terms.loss(misses).sum(), _weighted.total(weights, nodes.u)
     zeros, zero = jnp.zeros_like(means), jnp.zeros((), weights.dtype)
-    return reference, Outcome(
+    return Outcome(
         weights=weights,
         score=Score(zeros, zero + regulariser.prior_score, zeros, zeros),
         lam=zero + jnp.inf,
@@ -82,4 +106,4 @@ def learn(
 
 @jit
 def least_cost(nodes: Nodes, terms: Terms, labels: Labels) -> Float[Array, ""]:
-    return weighting.least_cost(_weighted_nodes(nodes, terms, labels))
+    return weighting.least_cost(weighted_nodes(nodes, terms, labels))

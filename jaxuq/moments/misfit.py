@@ -16,7 +16,7 @@ from jaxuq._jax import divide, matmul
 from jaxuq.moments.losses import Quadratic
 from jaxuq.moments.problem import Problem, Scalar, Terms, Vector
 from jaxuq.moments.regularisers import L2
-from jaxuq.moments.whitening import Basis, inverse_factor, rescale, whiten
+from jaxuq.moments.whitening import Basis, Whitening, inverse_factor, rescale, whiten
 
 
 class Proximal(NamedTuple):
@@ -32,8 +32,9 @@ class QuadraticMisfit:
 
     problem: Problem
 
-    def basis(self) -> Basis:
-        return whiten(self.problem)
+    def basis(self, rank: int | None) -> Basis:
+        """`rank` is that of the optimiser's preconditioner, or None if it is exact."""
+        return whiten(self.problem) if rank is None else rescale(self.problem, rank)
 
     def slope(self) -> Vector:
         return self.problem.offset / self.problem.scale
@@ -55,7 +56,7 @@ class QuadraticMisfit:
     def start(self, basis: Basis, lam: Scalar, softness: Scalar) -> tuple[Vector, Scalar]:
         """The dual variables to start from, and how much of the ridge `softness` they need."""
         softness = jnp.where(self.ridge(lam) > softness / 30, 0, softness)
-        if not isinstance(self.problem.terms.regulariser, L2):
+        if not (isinstance(self.problem.terms.regulariser, L2) and isinstance(basis, Whitening)):
             return jnp.zeros_like(self.problem.offset), softness
         # Without the condition ρ ≥ 0 the dual is quadratic, and its minimum is one linear solve.
         live, ridge = basis.live, softness + self.ridge(lam)
@@ -92,9 +93,9 @@ class ProximalMisfit:
 
     problem: Problem
 
-    def basis(self) -> Basis:
+    def basis(self, rank: int | None) -> Basis:
         # A prox acts on each column apart, so the columns may be scaled but not mixed.
-        return rescale(self.problem)
+        return rescale(self.problem, rank)
 
     def slope(self) -> Vector:
         return jnp.zeros_like(self.problem.offset)

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxuq import _weighted
+from jaxuq._arrays import in_numpy_if_eager, library, where_ok
 from jaxuq._checks import is_traced
-from jaxuq._compiled import jit, padded_size
+from jaxuq._compiled import padded_size
 from jaxuq.ensemble.ensemble import Ensemble
 
 
@@ -40,14 +41,14 @@ def as_nodes(ensemble: Ensemble) -> Nodes:
     return Nodes(*rows, ensemble.model_error, float(jnp.finfo(ensemble.u.dtype).eps))
 
 
-@partial(jit, static_argnames="size")
+@partial(in_numpy_if_eager, static_argnames="size")
 def _padded(
     x: Array, u: Array, weights: Array, ok: Array, size: int
 ) -> tuple[Array, Array, Array, Array]:
-    extra = size - len(u)
-    x, u = (jnp.where(ok[:, None], rows, 0) for rows in (x, u))
+    xp, extra = library(u), size - len(u)
+    x, u = (where_ok(ok, rows, 0) for rows in (x, u))
     x, u, weights, ok = (
-        jnp.concatenate([rows, jnp.zeros((extra, *rows.shape[1:]), rows.dtype)])
+        xp.concatenate([rows, xp.zeros((extra, *rows.shape[1:]), rows.dtype)])
         for rows in (x, u, weights, ok)
     )
     return x, u, weights, ok
@@ -57,6 +58,6 @@ def without_padding(weights: Float[Array, " padded"], n: int) -> Float[Array, " 
     return weights if len(weights) == n else _first(weights, n)
 
 
-@partial(jit, static_argnames="n")
+@partial(in_numpy_if_eager, static_argnames="n")
 def _first(weights: Array, n: int) -> Array:
     return weights[:n]

@@ -4,7 +4,7 @@ Besides the gradient, `update` receives the `dual`, its `value` and the nodes' c
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,17 +12,18 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from jaxuq._checks import as_scalar, require
+from jaxuq._checks import as_count, as_scalar, require
 from jaxuq._jax import matmul
-from jaxuq.moments.dual import Dual, Metric, Params, Scores
+from jaxuq.moments.dual import Dual, Params, Scores
+from jaxuq.moments.low_rank import LowRankMetric, low_rank_metric
 
 # How many steps a first-order method takes before its preconditioner is computed again.
 _REFRESH_EVERY = 25
 
 
 class OptimiserState(NamedTuple):
-    metric: Metric
-    """The preconditioner, in which the solver also measures the gradient."""
+    metric: Any
+    """The preconditioner: a `Metric` or a `LowRankMetric`. The solver measures gradients in it."""
     age: Array
     """Steps since the metric was computed. At zero it is due again."""
     inner: Any
@@ -43,6 +44,25 @@ class Settings(NamedTuple):
 
     solver: optax.GradientTransformation
     max_steps: int
+    then_newton: bool = False
+    """Whether `solver` is only tried, and Newton's method takes over if it is slow or fails."""
+
+    @property
+    def for_certain(self) -> "Settings":
+        """Without the solver that is only tried."""
+        return Settings(newton(), self.max_steps) if self.then_newton else self
+
+    def on_trial(self, columns: int) -> "Settings":
+        """The solver that is tried, for about the time that Newton's method would take."""
+        return Settings(self.solver, min(self.max_steps, columns // 2))
+
+    def rank(self, columns: int) -> int | None:
+        """The rank of the preconditioner for so many columns, or None if it is exact."""
+        if not (isinstance(self.solver, BuiltIn) and self.solver.name == "nesterov"):
+            return None
+        # With few columns the exact preconditioner costs no more.
+        rank = int(self.solver.arguments[0])
+        return rank if columns > 2 * rank else None
 
     @property
     def optimiser(self) -> optax.GradientTransformationExtraArgs:
@@ -56,15 +76,16 @@ def _built_in(name: str, init: Callable, update: Callable, *arguments: float) ->
 
 
 def _first_state(params: Params, inner: Any = None) -> OptimiserState:
-    zeros = jnp.zeros_like(params)
+    """The solver adds a blank metric, of the kind that suits its basis."""
     # A loop's carried values must not be weakly typed, which a fresh Optax state may be.
     inner = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), inner)
-    metric = Metric(jnp.diag(zeros), zeros[0], zeros[1:], zeros[0])
-    return OptimiserState(metric, jnp.int32(0), inner)
+    return OptimiserState(None, jnp.int32(0), inner)
 
 
-def _current_metric(state: OptimiserState, dual: Dual, params: Params, scores: Scores) -> Metric:
-    return jax.lax.cond(state.age == 0, lambda: dual.metric(params, scores), lambda: state.metric)
+def _current_metric(state: OptimiserState, dual: Dual, params: Params, scores: Scores) -> Any:
+    rank = dual.basis.rank
+    fresh = dual.metric if rank is None else partial(low_rank_metric, dual, rank=rank)
+    return jax.lax.cond(state.age == 0, lambda: fresh(params, scores), lambda: state.metric)
 
 
 @cache
@@ -82,14 +103,20 @@ def newton() -> optax.GradientTransformationExtraArgs:
     return _built_in("newton", _first_state, update)
 
 
-@cache
-def nesterov() -> optax.GradientTransformationExtraArgs:
+def nesterov(rank: int = 96) -> optax.GradientTransformationExtraArgs:
     """`optax.trace` with Nesterov's momentum, on the preconditioned gradient, with a line search.
 
     The momentum is k / (k + 3) at k steps after a restart. It restarts when it points uphill
     (O'Donoghue and Candès 2015), and whenever the preconditioner is refreshed.
-    """
 
+    With over twice `rank` averages, the preconditioner is a diagonal matrix plus one of that rank,
+    and a step costs O(N m) for N nodes and m averages. A higher rank takes fewer, dearer steps.
+    """
+    return _nesterov(as_count(rank, "rank"))
+
+
+@cache
+def _nesterov(rank: int) -> BuiltIn:
     def momentum(age: Array | int, like: Params) -> optax.GradientTransformation:
         return optax.trace(jnp.asarray(age / (age + 3), like.dtype), nesterov=True)
 
@@ -99,6 +126,8 @@ def nesterov() -> optax.GradientTransformationExtraArgs:
     def update(
         gradient: Params, state: Any, params: Params, *, dual: Dual, scores: Scores, **_: Any
     ) -> tuple[Params, OptimiserState]:
+        if isinstance(state.metric, LowRankMetric):
+            state = state._replace(age=jnp.where(state.metric.is_stale(dual, scores), 0, state.age))
         metric = _current_metric(state, dual, params, scores)
         direction: Any
         direction, inner = momentum(state.age, params).update(metric.descent(gradient), state.inner)
@@ -107,7 +136,7 @@ def nesterov() -> optax.GradientTransformationExtraArgs:
         length = dual.line_search(params, scores, direction)
         return length * direction, OptimiserState(metric, age, inner)
 
-    return _built_in("nesterov", init, update)
+    return _built_in("nesterov", init, update, rank)
 
 
 def sgd(learning_rate: float = 1.0) -> optax.GradientTransformationExtraArgs:

@@ -60,7 +60,8 @@ def lam_path(
         lams = as_vector(lams, "lams")
         lams = require(lams > 0, "`lams` must be positive.", lams)
     folds = min(as_count(folds, "folds", minimum=2), terms.m)
-    return _path(as_nodes(ensemble), terms, lams, folds, as_settings(None, None))
+    settings = as_settings(None, None, terms.count_columns(ensemble.u))
+    return _path(as_nodes(ensemble), terms, lams, folds, settings.for_certain)
 
 
 def cross_validate(nodes: Nodes, terms: Terms, settings: Settings) -> Scalar:

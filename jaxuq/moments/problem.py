@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 from jaxuq import _weighted
 from jaxuq._jax import heaviest, matmul
 from jaxuq.data.summary import Summary
+from jaxuq.models.base import replaced
 from jaxuq.moments import sums
 from jaxuq.moments.constraints import Constraint
 from jaxuq.moments.losses import Loss
@@ -34,6 +35,12 @@ class Terms(eqx.Module):
     def m(self) -> int:
         return self.target.y.shape[-1]
 
+    def with_target(self, y: Float[Array, " m"]) -> "Terms":
+        return replaced(self, target=replaced(self.target, y=y))
+
+    def count_columns(self, u: Float[Array, "n q"]) -> int:
+        return self.m + (self.constraint is not None) * u.shape[1]
+
     def without_readings(self) -> "Terms":
         """Without what grows with a table's length, so that compiled programs are shared."""
         target = self.target
@@ -49,6 +56,12 @@ class Terms(eqx.Module):
     def standardise(self, differences: Float[Array, "*n k"]) -> Float[Array, "*n k"]:
         measured = self.target.standardise(differences[..., : self.m]).astype(differences.dtype)
         return jnp.concatenate([measured, differences[..., self.m :]], -1)
+
+    def standardised_size(self, values: Vector) -> Vector:
+        """The sum of the absolute terms in each entry of `standardise(values)`."""
+        if self.target.sigma is None or self.target.sigma.ndim < 2:
+            return jnp.abs(self.standardise(values))
+        return matmul(jnp.abs(values), jnp.abs(self.standardise(jnp.eye(values.size))))
 
 
 class Problem(eqx.Module):
@@ -84,17 +97,20 @@ class Problem(eqx.Module):
             mass, frozen, lambda rows: frozen_terms.standardise(rows - centre) ** 2
         )
         z, spread = jnp.where(ok[:, None], terms.standardise(raw - centre), 0), jnp.sqrt(variance)
-        size = matmul(jnp.abs(centre), jnp.abs(frozen_terms.standardise(jnp.eye(centre.size))))
+        size = frozen_terms.standardised_size(centre)
         scale = _scales(terms, spread, exact)
         magnitude = (size + 30 * spread) / scale
         rounding = (jnp.finfo(z.dtype).eps * magnitude).astype(z.dtype)
         of_model = nodes.eps * magnitude + nodes.model_error * spread / scale
         noise = jnp.where(exact, of_model, rounding).astype(z.dtype)
-        y = terms.target.y.astype(z.dtype)
-        offset = terms.standardise(centre - jnp.pad(y, (0, centre.size - terms.m)))
+        offset = _offset(terms, centre)
         return Problem(
             terms, z / scale, weights, centre, scale, offset, spread / scale, rounding, noise
         )
+
+    def with_target(self, y: Float[Array, " m"]) -> "Problem":
+        terms = self.terms.with_target(y)
+        return replaced(self, terms=terms, offset=_offset(terms, self.centre))
 
     def node_weights(self, scores: Float[Array, " n"]) -> Float[Array, " n"]:
         mass = self.weights * self.terms.regulariser.density(scores)
@@ -150,6 +166,11 @@ class Problem(eqx.Module):
     def hard_columns(self, lam: Scalar) -> Bool[Array, " k"]:
         """The columns that must be met exactly."""
         return (jnp.arange(self.offset.size) >= self.terms.m) | (lam == 0)
+
+
+def _offset(terms: Terms, centre: Vector) -> Vector:
+    y = terms.target.y.astype(centre.dtype)
+    return terms.standardise(centre - jnp.pad(y, (0, centre.size - terms.m)))
 
 
 def _scales(terms: Terms, spread: Vector, exact: Bool[Array, ""]) -> Vector:

@@ -164,7 +164,7 @@ class MomentFit(Distribution):
     def dual(self) -> DualVariables:
         """The dual variables, in the units of the data."""
         score, m = self.outcome.score, self.terms.m
-        raw = matmul(self.terms.standardise(jnp.eye(score.centre.size)), score.slopes + score.idle)
+        (raw,) = jax.vjp(self.terms.standardise, score.centre)[1](score.slopes + score.idle)
         omega = jnp.zeros(self.ensemble.u.shape[1]) if self.terms.constraint is None else raw[m:]
         return DualVariables(score.level - matmul(raw, score.centre), raw[:m], omega)
 

@@ -14,7 +14,8 @@ import optax
 from jaxtyping import Array, Bool, Int
 
 from jaxuq._jax import matmul
-from jaxuq.moments.dual import Dual, Params, Scores
+from jaxuq.moments.dual import Dual, Metric, Params, Scores
+from jaxuq.moments.low_rank import LowRankMetric
 from jaxuq.moments.misfit import Proximal, misfit_of
 from jaxuq.moments.optimisers import OptimiserState, Settings
 from jaxuq.moments.problem import Problem, Scalar, Vector
@@ -51,8 +52,9 @@ class Solver(eqx.Module):
     settings: Settings = eqx.field(static=True)
 
     def __init__(self, problem: Problem, settings: Settings) -> None:
-        self.problem, self.basis, self.settings = problem, misfit_of(problem).basis(), settings
-        self.columns = matmul(problem.z, self.basis.live)
+        self.problem, self.settings = problem, settings
+        self.basis = misfit_of(problem).basis(settings.rank(problem.offset.size))
+        self.columns = self.basis.transform(problem.z)
 
     def cold_start(self, lam: Scalar) -> Solution:
         """A start near the prior, with a ridge if λ is too small to keep the steps in range."""
@@ -87,7 +89,12 @@ class Solver(eqx.Module):
             return _judge_round(dual, run, last)
 
         start = start._replace(status=jnp.int32(Status.IMPRECISE))
-        rounds = _Rounds(start, start.softness, optimiser.init(start.params), jnp.bool_(False))
+        state: Any = optimiser.init(start.params)
+        if (rank := self.basis.rank) is None:
+            state = state._replace(metric=Metric.blank(start.params))
+        else:
+            state = state._replace(metric=LowRankMetric.blank(start.params, start.scores, rank))
+        rounds = _Rounds(start, start.softness, state, jnp.bool_(False))
         return jax.lax.while_loop(lambda rounds: ~rounds.finished, run_round, rounds).solution
 
 
@@ -100,7 +107,7 @@ def split_multipliers(
     """
     ridge = jnp.where(lam > 0, problem.scaled_lam(lam) + solution.softness, jnp.inf)
     idle = -basis.null_part(problem.offset / problem.scale) / ridge
-    return matmul(basis.live, solution.params[1:]), idle
+    return basis.multipliers(solution.params[1:]), idle
 
 
 class _Rounds(NamedTuple):
@@ -169,7 +176,7 @@ def _judge_round(dual: Dual, run: _Run, last: Solution) -> _Rounds:
     nearest, out_of_reach = _reach(dual, run, multipliers)
     proximal, centre_moved = dual.misfit.recentre(
         dual.misfit.preferred_means(multipliers, dual.lam, dual.proximal),
-        metric.curvature * jnp.diag(dual.basis.inverse) ** 2,
+        metric.curvature * dual.basis.units**2,
         run.moved,
     )
 
@@ -192,7 +199,7 @@ def _judge_round(dual: Dual, run: _Run, last: Solution) -> _Rounds:
 def _bias_of_ridge(dual: Dual, run: _Run, multipliers: Vector) -> tuple[Array, Array]:
     """Whether the extra ridge's bias, softness · ξ in the means, is negligible, and nearly so."""
     eps, metric = jnp.finfo(multipliers.dtype).eps, run.state.metric
-    bias = jnp.abs(matmul(dual.softness * multipliers, dual.basis.live))
+    bias = jnp.abs(dual.basis.transform(dual.softness * multipliers))
     spread = jnp.sqrt(metric.curvature / metric.mass)
     tight, loose = eps**0.7, eps**0.5
     return jnp.all(bias <= tight * (spread + 0.1)), jnp.all(bias <= loose * spread + tight)

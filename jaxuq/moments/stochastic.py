@@ -14,7 +14,7 @@ from jaxuq._compiled import jit
 from jaxuq._jax import divide, matmul
 from jaxuq.ensemble.push_forward import push_forward, solve_nodes
 from jaxuq.models.base import ModelLike
-from jaxuq.moments.arguments import as_settings, as_terms
+from jaxuq.moments.arguments import as_settings, as_terms, require_dense
 from jaxuq.moments.audit import audit
 from jaxuq.moments.choose import given_lam
 from jaxuq.moments.dual import Params
@@ -84,6 +84,7 @@ def fit_stochastic(
     pilot_key, key = jax.random.split(as_key(key))
     pilot = solve_nodes(model, prior.nodes(pilot_key, n), prior)
     terms = as_terms(pilot, y, sigma, A, None, None, regulariser)
+    require_dense(terms.m, "`fit_stochastic`", "`fit_moments` has none.")
     nodes = as_nodes(pilot)
     # The batches' sums cost little beside the model, so they are always taken in float64.
     call = partial(call_kernel, widen=can_widen(nodes.u))
@@ -131,7 +132,7 @@ def _step(
     nodes = cast(nodes, jnp.float64) if widen else nodes
     problem, solution = frame.solver.problem, frame.solution
     z = problem.terms.standardise(problem.terms.columns(nodes.x, nodes.u) - problem.centre)
-    columns = matmul(jnp.where(nodes.ok[:, None], z / problem.scale, 0), frame.solver.basis.live)
+    columns = frame.solver.basis.transform(jnp.where(nodes.ok[:, None], z / problem.scale, 0))
     dual = frame.solver.dual(frame.lam, solution.softness, solution.proximal)
     dual = eqx.tree_at(lambda d: (d.columns, d.problem.weights), dual, (columns, nodes.weights))
     _, gradient, _ = dual.evaluate(solution.params + matmul(frame.factor, state.position))

@@ -8,16 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxuq import _weighted
+from jaxuq._arrays import on_one_cpu
 from jaxuq._jax import matmul
 
 Weights = Float[Array, " n"]
 Rows = Float[Array, "n k"]
 
 _LEAST_BLOCK = 256
-
-
-def on_one_cpu() -> bool:
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
 
 
 def sum_rows(

@@ -9,14 +9,13 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jaxuq._checks import as_floats, as_vector, require
+from jaxuq._arrays import in_numpy_if_eager, library
+from jaxuq._checks import as_floats, as_vector, readable, require
 from jaxuq._jax import matmul
 from jaxuq.data.columns import select
 from jaxuq.data.summary import Summary
 from jaxuq.emulator.accuracy import counted, errors_of_means, is_emulated, within_error_bars
 from jaxuq.ensemble.ensemble import Ensemble
-
-MAX_COLUMNS = 2_000
 
 
 class Covariance(eqx.Module):
@@ -74,7 +73,7 @@ class Target(eqx.Module):
         if not isinstance(self.statistics, Summary):
             return m
         varied = select(self.statistics.columns, "variance")[1]
-        return m - jnp.sum(self.statistics.n[varied] == 1, dtype=self.y.dtype)
+        return m - (readable(self.statistics.n)[varied] == 1).sum(dtype=self.y.dtype)
 
     def columns(self, x: Float[Array, "n d"], u: Float[Array, "n q"]) -> Float[Array, "n m"]:
         values = x if self.of_inputs else u
@@ -100,16 +99,21 @@ class Target(eqx.Module):
 
     @property
     def standard_errors(self) -> Float[Array, " m"]:
-        if self.sigma is None:
-            return jnp.ones_like(self.y)
-        errors = jnp.sqrt(jnp.diag(self.sigma)) if self.sigma.ndim == 2 else self.sigma
-        return jnp.broadcast_to(errors, self.y.shape)
+        return _standard_errors(self.y, self.sigma)
 
     @property
     def labels(self) -> tuple[str, ...]:
         if self.statistics is None:
             return tuple(f"y[{index}]" for index in range(self.y.shape[-1]))
         return tuple(self.statistics.labels)
+
+
+@in_numpy_if_eager
+def _standard_errors(y: Array, sigma: Array | None) -> Float[Array, " m"]:
+    xp = library(y, sigma)
+    if sigma is None:
+        return xp.ones_like(y)
+    return xp.broadcast_to(xp.sqrt(xp.diag(sigma)) if sigma.ndim == 2 else sigma, y.shape)
 
 
 def as_target(ensemble: Ensemble, y: Any, sigma: Any, A: Any) -> Target:
@@ -142,8 +146,6 @@ def as_target(ensemble: Ensemble, y: Any, sigma: Any, A: Any) -> Target:
         sigma = None if sigma is None else _as_sigma(sigma, y.size)
         if sigma is not None and is_emulated(ensemble) and not of_inputs:
             sigma = _with_emulators_error(ensemble, Target(y, sigma, A, statistics))
-    if y.size > MAX_COLUMNS:
-        raise ValueError(f"`y` has {y.size:,} averages to fit. The limit is {MAX_COLUMNS:,}.")
     return Target(y, sigma, A, statistics)
 
 
@@ -170,7 +172,9 @@ def _as_sigma(sigma: Any, m: int) -> Float[Array, "..."]:
             f"`sigma` must be a scalar, {m} standard errors or a {m} × {m} covariance matrix, "
             f"but has shape {sigma.shape}."
         )
-    return require(sigma > 0, "`sigma` must be positive. For an exact match pass `lam=0`.", sigma)
+    return require(
+        readable(sigma) > 0, "`sigma` must be positive. For an exact match pass `lam=0`.", sigma
+    )
 
 
 def _as_symmetric(matrix: Array, name: str, size: int) -> Float[Array, "size size"]:

@@ -1,7 +1,7 @@
-"""Three doubts about a fit: sampling error, Monte Carlo error, and what the data leave open."""
+"""Two doubts about a fit: Monte Carlo error, and what the data leave open."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float
 from scipy.special import chdtri
 
-from jaxuq._checks import as_count, as_key, as_scalar, require, require_eager, require_fits
+from jaxuq._checks import as_scalar, require, require_eager
 from jaxuq._compiled import filter_jit, jit
-from jaxuq.data.summary import Summary
 from jaxuq.moments.fit import Fitter, checked, settings_for_refits
 from jaxuq.moments.kernel import Outcome, Score, fit_kernel
 from jaxuq.moments.misfit import is_quadratic
@@ -33,79 +32,6 @@ _MOST_GRADIENT_ENTRIES = 2**24
 _GROUPS = 16
 
 
-def bootstrap(
-    fit: MomentFit,
-    statistic: Statistic = MomentFit.mean,
-    *,
-    key: PRNGKeyArray,
-    n: int = 200,
-    level: float = 0.9,
-) -> Range:
-    """A confidence interval for `statistic(fit)`, from the sampling error of the data.
-
-    Each of `n` replicates moves the data by a draw of that error. It is fitted at the fit's λ, and
-    again at a λ too low for the prior to bias the result, and the interval spans the percentiles
-    of both. So it is wider on the side away from the prior. A learnt reference is learnt again for
-    each replicate instead, from a moved first guess, and for either design if it is not known
-    whether the subjects were the same. Eager only.
-    """
-    _check(fit, "bootstrap", statistic=statistic)
-    if fit.terms.target.sigma is None:
-        raise ValueError("`fit` has no error bars to draw from: give `sigma` or a Summary.")
-    n, tail = as_count(n, "n", minimum=2), (1 - _as_level(level)) / 2
-    estimate = jnp.asarray(statistic(fit))
-    require_fits((n, estimate.size), "n")
-    fitter = Fitter(fit.ensemble, settings_for_refits(fit))
-    draw = _at_two_lams if fit.reference is None else _relearnt
-    limits = [
-        np.quantile([statistic(each) for each in fits], [tail, 1 - tail], axis=0, method="weibull")
-        for fits in draw(fitter, fit, as_key(key), n)
-    ]
-    return Range(estimate, jnp.min(jnp.array(limits), (0, 1)), jnp.max(jnp.array(limits), (0, 1)))
-
-
-def _at_two_lams(fitter: Fitter, fit: MomentFit, key: PRNGKeyArray, n: int) -> Iterator[Any]:
-    for lam in (fit.lam, jnp.minimum(fit.lam, 1) / 100):
-        start = fitter(fit.terms, lam)
-        yield map(partial(_replicate, fitter, start, highest=fit.lam), jax.random.split(key, n))
-
-
-def _relearnt(fitter: Fitter, fit: MomentFit, key: PRNGKeyArray, n: int) -> Iterator[Any]:
-    def replicate(shift: Any, key: PRNGKeyArray) -> MomentFit:
-        terms = fit.terms if fit.lam == np.inf else _moved(fit.terms, key)
-        return fitter.about_learnt(terms, shift, fit.lam)
-
-    assert fit.reference is not None
-    first, *keys = jax.random.split(key, n + 1)
-    for shifts in fit.reference.shifts(first, n):
-        yield map(replicate, shifts, keys)
-
-
-def _moved(terms: Terms, key: PRNGKeyArray) -> Terms:
-    return eqx.tree_at(lambda terms: terms.target.y, terms, _resampled(terms.target, key))
-
-
-def _replicate(
-    fitter: Fitter, fit: MomentFit, key: PRNGKeyArray, highest: Float[Array, ""]
-) -> MomentFit:
-    """Fit moved data. If that does not converge, raise λ, but not past `highest`."""
-    terms = _moved(fit.terms, key)
-    replicate = fitter(terms, fit.lam, fit)
-    while replicate.status in (Status.IMPRECISE, Status.MAX_STEPS) and replicate.lam < highest:
-        lam = jnp.minimum(3 * replicate.lam, highest)
-        replicate = fitter(terms, lam)
-    # Moved data may have no exact match, and the nearest density then stands for them.
-    return checked(replicate, unless=replicate.status == Status.INFEASIBLE)
-
-
-@jit
-def _resampled(target: Target, key: PRNGKeyArray) -> Float[Array, " m"]:
-    if isinstance(target.statistics, Summary):
-        return target.statistics.resampled(key).target
-    noise = jax.random.normal(key, target.y.shape, target.y.dtype)
-    return target.y + target.correlate(noise) * target.standard_errors
-
-
 def monte_carlo_error(fit: MomentFit, statistic: Statistic = MomentFit.mean) -> Float[Array, "..."]:
     """The standard error that `statistic(fit)` has from the finite number of nodes.
 
@@ -113,7 +39,7 @@ def monte_carlo_error(fit: MomentFit, statistic: Statistic = MomentFit.mean) -> 
     weights. That is right for independent nodes, and an upper estimate for Sobol points. A learnt
     reference is learnt again without each of 16 groups of nodes, which is a jackknife.
     """
-    _check(fit, "monte_carlo_error", statistic=statistic)
+    check_fit(fit, "monte_carlo_error", statistic=statistic)
     if fit.reference is not None:
         return _jackknife(fit, statistic)
     shape = eqx.filter_eval_shape(lambda fit: jnp.asarray(statistic(fit)), fit).shape
@@ -195,8 +121,8 @@ def expectation_range(
     With error bars, fitting means a χ² within its `level` quantile, or within the fit's own if
     that is larger. Without them it means a misfit no larger than the fit's. Eager only.
     """
-    _check(fit, "expectation_range", f=f)
-    level = _as_level(level)
+    check_fit(fit, "expectation_range", f=f)
+    level = as_level(level)
     if not is_quadratic(fit.terms):
         raise ValueError("`fit` must have the quadratic loss and no constraint.")
     target, estimate = fit.terms.target, jnp.asarray(fit.expect(f))
@@ -264,7 +190,7 @@ def _greatest(misses: np.ndarray, values: np.ndarray, attained: float) -> float:
     return max(nearest(goal)[1], attained)  # pyright: ignore[reportArgumentType]
 
 
-def _check(fit: Any, caller: str, **functions: Any) -> None:
+def check_fit(fit: Any, caller: str, **functions: Any) -> None:
     if not isinstance(fit, MomentFit):
         raise TypeError(f"`fit` must come from `fit_moments`, but is a {type(fit).__name__}.")
     require_eager(caller, fit)
@@ -274,6 +200,6 @@ def _check(fit: Any, caller: str, **functions: Any) -> None:
             raise TypeError(f"`{name}` must be a function, but is {function!r}.")
 
 
-def _as_level(level: Any) -> float:
+def as_level(level: Any) -> float:
     level = float(as_scalar(level, "level"))
     return require(0 < level < 1, f"`level` must lie between 0 and 1, but is {level}.", level)

@@ -1,5 +1,7 @@
 """A change of the dual variables that makes collinear columns uncorrelated."""
 
+from typing import Any, ClassVar
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,13 +9,15 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from jaxuq._jax import matmul
-from jaxuq.moments.problem import Problem
+from jaxuq.moments.problem import Problem, Vector
 from jaxuq.moments.sums import gram
 
 Square = Float[Array, "k k"]
+Vectors = Float[Array, "k ..."]
+Rows = Float[Array, "*n k"]
 
 
-class Basis(eqx.Module):
+class Whitening(eqx.Module):
     """The columns' multipliers are `live @ variables`, and `z @ live` has unit variance.
 
     A column that the others determine has no variable. Its slot in `null` holds instead the
@@ -25,13 +29,67 @@ class Basis(eqx.Module):
     inverse: Square
     is_live: Bool[Array, " k"]
 
-    def null_part(self, vectors: Float[Array, "k ..."]) -> Float[Array, "k ..."]:
+    rank: ClassVar[None] = None
+
+    def multipliers(self, variables: Vectors) -> Vectors:
+        return matmul(self.live, variables)
+
+    def variables(self, multipliers: Vector) -> Vector:
+        return matmul(self.inverse, multipliers)
+
+    def transform(self, rows: Rows) -> Rows:
+        """Rows with an entry for each column, as rows with one for each variable."""
+        return matmul(rows, self.live)
+
+    def idle(self, variables: Vector) -> Vector:
+        """The multipliers that the slots with no variable stand for."""
+        return matmul(self.null, variables)
+
+    def transform_idle(self, row: Vector) -> Vector:
+        return matmul(row, self.null)
+
+    @property
+    def units(self) -> Vector:
+        return jnp.diag(self.inverse)
+
+    def null_part(self, vectors: Vectors) -> Vectors:
         """The orthogonal projection on the combinations that no density can move."""
         overlaps = matmul(self.null.T, self.null) + jnp.diag(self.is_live.astype(self.null.dtype))
         return matmul(self.null, jnp.linalg.solve(overlaps, matmul(self.null.T, vectors)))
 
 
-def whiten(problem: Problem) -> Basis:
+class Scaling(eqx.Module):
+    """A `Whitening` that only divides each column by its `units`, so that every one is live.
+
+    With a `rank`, a preconditioner of that rank must undo the columns' correlations instead.
+    """
+
+    units: Vector
+    rank: int | None = eqx.field(static=True)
+
+    def multipliers(self, variables: Vectors) -> Vectors:
+        return (variables.T / self.units).T
+
+    def variables(self, multipliers: Vector) -> Vector:
+        return multipliers * self.units
+
+    def transform(self, rows: Rows) -> Rows:
+        return rows / self.units
+
+    def null_part(self, vectors: Vectors) -> Vectors:
+        return jnp.zeros_like(vectors)
+
+    idle = transform_idle = null_part
+
+    @property
+    def is_live(self) -> Bool[Array, " k"]:
+        return jnp.ones(self.units.size, bool)
+
+
+Basis = Whitening | Scaling
+
+
+def whiten(problem: Problem) -> Whitening:
     """Make the columns uncorrelated, with unit variance under the prior."""
     z, weights = jax.lax.stop_gradient((problem.z, problem.weights))
     unit, noise = _units(problem)
@@ -41,11 +99,9 @@ def whiten(problem: Problem) -> Basis:
     return eqx.tree_at(lambda b: b.live, basis, basis.live - basis.null_part(basis.live))
 
 
-def rescale(problem: Problem) -> Basis:
+def rescale(problem: Problem, rank: int | None) -> Scaling:
     """Give the columns unit variance, without mixing them."""
-    unit, _ = _units(problem)
-    null = jnp.zeros((unit.size, unit.size), unit.dtype)
-    return Basis(jnp.diag(1 / unit), null, jnp.diag(unit), jnp.ones(unit.size, bool))
+    return Scaling(_units(problem)[0], rank)
 
 
 def inverse_factor(hessian: Square) -> Square:
@@ -79,28 +135,33 @@ def _root_of_gram(weights: Array, rows: Float[Array, "n k"], unit: Array) -> Squ
     return matmul((correction * jnp.sqrt(jnp.maximum(values, 0))).T, (vectors * roots).T) * unit
 
 
-def _orthogonalise(root: Square, noise: Float[Array, " k"]) -> Basis:
+def _orthogonalise(root: Square, noise: Vector) -> Whitening:
     """Gram-Schmidt, largest column first, which keeps columns of any sizes accurate."""
     k = len(root)
 
-    def eliminate(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        root, combinations, inverse, is_live = state
+    def sizes(state: tuple[Array, ...]) -> tuple[Array, Array]:
+        """What is left of each column, and whether that is yet to be used and above its noise."""
+        root, combinations, _, is_live = state
         norms = jnp.linalg.norm(root, axis=0)
-        unsettled = ~is_live & (norms > jnp.linalg.norm(noise[:, None] * combinations, axis=0))
+        return norms, ~is_live & (norms > jnp.linalg.norm(noise[:, None] * combinations, axis=0))
+
+    def eliminate(carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        (root, combinations, inverse, is_live), (norms, unsettled) = carry
         pivot = jnp.argmax(jnp.where(unsettled, norms, -1))
-        chosen = (jnp.arange(k) == pivot) & unsettled
-        norm = jnp.where(unsettled.any(), norms[pivot], 1)
+        chosen, norm = jnp.arange(k) == pivot, norms[pivot]
         direction, combination = root[:, pivot] / norm, combinations[:, pivot] / norm
         overlaps = jnp.where(unsettled, matmul(direction, root), 0)
         combinations = combinations - jnp.outer(combination, overlaps)
-        return (
+        state = (
             root - jnp.outer(direction, overlaps),
             jnp.where(chosen, combination[:, None], combinations),
             jnp.where(chosen[:, None], overlaps, inverse),
             is_live | chosen,
         )
+        return state, sizes(state)
 
     start = (root, jnp.eye(k, dtype=root.dtype), jnp.zeros_like(root), jnp.zeros(k, bool))
-    _, combinations, inverse, is_live = jax.lax.fori_loop(0, k, eliminate, start)
+    state, _ = jax.lax.while_loop(lambda carry: carry[1][1].any(), eliminate, (start, sizes(start)))
+    _, combinations, inverse, is_live = state
     live, null = jnp.where(is_live, combinations, 0), jnp.where(is_live, 0, combinations)
-    return Basis(live, null, inverse, is_live)
+    return Whitening(live, null, inverse, is_live)

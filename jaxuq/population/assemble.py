@@ -59,7 +59,7 @@ def assemble(study: Study, data: Summary, found: list[Fitted], key: PRNGKeyArray
         findings.append(_of_failure(misfit(estimate, labels), bool(fits), reweighting))
     elif not fits:
         findings.append("The search for the population did not converge.")
-    if ensemble.dropped_mass > 0:
+    if float(ensemble.dropped_mass) > 0:
         share = 100 * float(ensemble.dropped_mass)
         findings.append(f"The model failed on {share:.2g}% of the population, which was dropped.")
 

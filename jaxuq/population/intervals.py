@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import expit, logit, ndtr, stdtrit
 
+from jaxuq._arrays import central_slopes
 from jaxuq.population.learnt import Candidate
-from jaxuq.population.study import central_slopes
 from jaxuq.reference.coordinates import placed
 from jaxuq.reference.family import Family
 

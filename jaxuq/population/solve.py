@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxuq._arrays import central_slopes
 from jaxuq.population.learnt import Candidate
-from jaxuq.population.study import Study, central_slopes
+from jaxuq.population.study import Study
 from jaxuq.reference.estimator import (
     Averages,
     Inferred,

@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 from scipy.special import ndtri
 
+from jaxuq._arrays import library
 from jaxuq._compiled import filter_jit
 from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.models.base import ModelLike
 from jaxuq.priors.base import Prior
-from jaxuq.priors.box import Box
+from jaxuq.priors.sobol import sobol_in_numpy
 from jaxuq.reference.coordinates import Coordinates
 from jaxuq.reference.statistics import Statistics
 
@@ -51,6 +52,8 @@ class Study(NamedTuple):
 
 def allowed(prior: Prior, x: Any) -> Bool[Array, " n"]:
     """Which rows lie on the prior's support. Rounding past one of its bounds excludes none."""
+    if prior.fills_bounds:
+        return library(x).isfinite(x).all(1)
     # Any other prior may be an earlier result, whose model runs best eagerly.
     return (_compiled_allowed if prior.uniform_on_cube else _allowed)(prior, x)
 
@@ -66,14 +69,7 @@ def standard_nodes(key: PRNGKeyArray, n: int, dim: int) -> np.ndarray:
     """Sobol points of the standard normal law, in opposite pairs and with covariance exactly I."""
     if not dim:
         return np.zeros((1, 0))
-    z = ndtri(np.asarray(Box(np.zeros(dim), np.ones(dim)).nodes(key, n // 2), float))
+    z = ndtri(sobol_in_numpy(key, n // 2, dim))
     values, vectors = np.linalg.eigh(z.T @ z / len(z))
     z = z @ (vectors / np.sqrt(values)) @ vectors.T
     return np.stack([z, -z], 1).reshape(n, dim)
-
-
-def central_slopes(function: Callable[[np.ndarray], Any], phi: np.ndarray) -> Any:
-    """The derivatives by φ, on a leading axis, of a cheap function that takes a batch."""
-    step = 1e-6 * np.eye(phi.size)
-    ahead, behind = function(phi + step), function(phi - step)
-    return [(a - b) / 2e-6 for a, b in zip(ahead, behind, strict=True)]

@@ -17,7 +17,9 @@ from jaxuq._checks import (
     as_points,
     as_strings,
     as_vector,
+    broadcast,
     is_traced,
+    readable,
     require,
     require_fits,
 )
@@ -58,6 +60,11 @@ class Prior(eqx.Module):
         return True
 
     @property
+    def fills_bounds(self) -> bool:
+        """Whether the support is known to be the whole box of `bounds`."""
+        return False
+
+    @property
     def drawable(self) -> bool:
         """False for the names and bounds that a file keeps of a prior that held code."""
         return True
@@ -75,7 +82,7 @@ class Prior(eqx.Module):
     @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
         """The lower and upper corners of a box around the support, which may be infinite."""
-        return jnp.full(self.dim, -jnp.inf), jnp.full(self.dim, jnp.inf)
+        return jax.device_put((np.full(self.dim, -np.inf), np.full(self.dim, np.inf)))
 
     @abc.abstractmethod
     def to_unit(self, x: Rows) -> Rows:
@@ -202,7 +209,8 @@ def as_matching_vectors(**arguments: Any) -> list[Float[Array, " d"]]:
     if len({vector.size for vector in vectors.values()} - {1}) > 1:
         lengths = " and ".join(f"`{name}` has {vector.size}" for name, vector in vectors.items())
         raise ValueError(f"The lengths must match, but {lengths} values.")
-    return jnp.broadcast_arrays(*vectors.values())
+    size = max(vector.size for vector in vectors.values())
+    return [broadcast(vector, size) for vector in vectors.values()]
 
 
 def as_prior(prior: Any, name: str) -> Prior:
@@ -219,7 +227,7 @@ def per_input(value: Any, name: str, dim: int, *, finite: bool = True) -> Float[
     vector = as_vector(value, name, finite=finite)
     if vector.size not in (1, dim):
         raise ValueError(f"`{name}` has {vector.size} values, but there are {dim} inputs.")
-    return jnp.broadcast_to(vector, dim)
+    return broadcast(vector, dim)
 
 
 def as_bounds(lower: Any, upper: Any, dim: int) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
@@ -227,4 +235,4 @@ def as_bounds(lower: Any, upper: Any, dim: int) -> tuple[Float[Array, " d"], Flo
     lower = per_input(-jnp.inf if lower is None else lower, "lower", dim, finite=False)
     upper = per_input(jnp.inf if upper is None else upper, "upper", dim, finite=False)
     message = "`lower` must be below `upper` for every input, and neither may be NaN."
-    return require(lower < upper, message, (lower, upper))
+    return require(readable(lower) < readable(upper), message, (lower, upper))

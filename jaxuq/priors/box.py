@@ -8,7 +8,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxuq._checks import require
+from jaxuq._checks import readable, require
 from jaxuq.priors.base import Prior, Rows, as_matching_vectors, as_names
 from jaxuq.priors.separable import Separable, clip
 
@@ -22,13 +22,17 @@ class _AbstractBox(Prior):
         lower, upper = as_matching_vectors(lower=lower, upper=upper)
         self.names = as_names(names, lower.size)
         if self.log_scaled[0]:
-            lower = require(lower > 0, "`lower` must be positive in a LogBox.", lower)
+            lower = require(readable(lower) > 0, "`lower` must be positive in a LogBox.", lower)
         message = "The box is empty: `lower` must be below `upper` for every input."
-        self.lower, self.upper = require(lower < upper, message, (lower, upper))
+        self.lower, self.upper = require(readable(lower) < readable(upper), message, (lower, upper))
 
     @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
         return self.lower, self.upper
+
+    @property
+    def fills_bounds(self) -> bool:
+        return True
 
     def _on_support(self, x: Rows, log_prob: Array) -> Float[Array, " n"]:
         return jnp.where(jnp.all((x >= self.lower) & (x <= self.upper), -1), log_prob, -jnp.inf)

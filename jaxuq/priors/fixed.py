@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxuq._checks import as_scalar
+from jaxuq._checks import as_scalar, broadcast
 from jaxuq.priors.base import Prior, Rows, default_names
 from jaxuq.priors.separable import Separable
 
@@ -19,7 +19,7 @@ class Fixed(Prior):
     value: Float[Array, " 1"]
 
     def __init__(self, value: Any, name: str) -> None:
-        self.value = as_scalar(value, name)[None]
+        self.value = broadcast(as_scalar(value, name), 1)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -32,6 +32,10 @@ class Fixed(Prior):
     @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
         return self.value, self.value
+
+    @property
+    def fills_bounds(self) -> bool:
+        return True
 
     def to_unit(self, x: Rows) -> Rows:
         return jnp.full_like(x, 0.5)

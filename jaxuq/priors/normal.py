@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
-from jaxuq._checks import require
+from jaxuq._checks import readable, require
 from jaxuq.priors.base import Prior, Rows, as_matching_vectors, as_names
 from jaxuq.priors.separable import Separable
 
@@ -25,8 +27,12 @@ class Normal(Prior):
         self, loc: Any = 0.0, scale: Any = 1.0, *, names: Sequence[str] | None = None
     ) -> None:
         self.loc, scale = as_matching_vectors(loc=loc, scale=scale)
-        self.scale = require(scale > 0, "`scale` must be positive.", scale)
+        self.scale = require(readable(scale) > 0, "`scale` must be positive.", scale)
         self.names = as_names(names, scale.size)
+
+    @property
+    def fills_bounds(self) -> bool:
+        return True
 
     def to_unit(self, x: Rows) -> Rows:
         return ndtr((x - self.loc) / self.scale)
@@ -61,7 +67,11 @@ class LogNormal(Prior):
 
     @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
-        return jnp.zeros(self.dim), jnp.full(self.dim, jnp.inf)
+        return jax.device_put((np.zeros(self.dim), np.full(self.dim, np.inf)))
+
+    @property
+    def fills_bounds(self) -> bool:
+        return True
 
     def to_unit(self, x: Rows) -> Rows:
         return jnp.where(x > 0, self.logarithm.to_unit(jnp.log(jnp.where(x > 0, x, 1))), 0)

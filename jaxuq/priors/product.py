@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxuq._arrays import in_numpy_if_eager, library
 from jaxuq.priors.base import Prior, Rows, as_names, default_names
 from jaxuq.priors.fixed import Fixed
 from jaxuq.priors.separable import Separable
@@ -46,6 +47,10 @@ class Product(Prior):
         return all(part.uniform_on_cube for part in self.parts)
 
     @property
+    def fills_bounds(self) -> bool:
+        return all(part.fills_bounds for part in self.parts)
+
+    @property
     def log_scaled(self) -> tuple[bool, ...]:
         return tuple(flag for part in self.parts for flag in part.log_scaled)
 
@@ -56,7 +61,7 @@ class Product(Prior):
     @property
     def bounds(self) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
         lower, upper = zip(*(part.bounds for part in self.parts), strict=True)
-        return jnp.concatenate(lower), jnp.concatenate(upper)
+        return _joined(lower), _joined(upper)
 
     def _split(self, rows: Rows) -> Iterator[tuple[Prior, Rows]]:
         start = 0
@@ -102,6 +107,11 @@ class Product(Prior):
         return jnp.hstack(
             [next(blocks) if p.uniform_on_cube else p._sample(k, n) for p, k in pairs]
         )
+
+
+@in_numpy_if_eager
+def _joined(vectors: tuple[Array, ...]) -> Array:
+    return library(vectors).concatenate(vectors)
 
 
 def _as_part(label: int | str, part: Any) -> Prior:

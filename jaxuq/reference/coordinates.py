@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxuq._arrays import library
+from jaxuq._arrays import Quick, library
 from jaxuq.priors.base import Prior, Rows
 
 Free = Float[Array, " free"]
@@ -24,7 +24,7 @@ class Extent(eqx.Module):
         return Extent(prior.bounds, tuple(prior.log_scaled), tuple(prior.fixed))
 
 
-class Coordinates(eqx.Module):
+class Coordinates(Quick):
     """y = (log x − centre) / scale for a log-scaled input, and (x − centre) / scale for another.
 
     The prior has mean 0 and SD 1 in y. Only the `free` inputs, those that the prior does not fix,

@@ -10,7 +10,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxuq._arrays import library
+from jaxuq._arrays import Quick, library
 from jaxuq.reference.coordinates import Coordinates, placed
 from jaxuq.reference.law import Law, Warp
 
@@ -40,7 +40,7 @@ class Blocks(NamedTuple):
     noise: Any
 
 
-class Family(eqx.Module):
+class Family(Quick):
     """Which parameters a population has. `varying` are positions among the free inputs.
 
     With `pooled`, the spreads share a level, so that a narrow population is no surprise once some

@@ -11,11 +11,10 @@ Each is put on a scale where its sampling error is close to normal. In order the
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxuq._arrays import library
+from jaxuq._arrays import Quick, library
 from jaxuq.data.assay import Assay, chance_at_most, safe_root
 from jaxuq.data.spread import log_chi2_moments
 
@@ -40,7 +39,7 @@ class Moments(NamedTuple):
     share: Float[Array, " edges"]
 
 
-class Statistics(eqx.Module):
+class Statistics(Quick):
     """What was measured of r readouts, and by whom."""
 
     position: Int[Array, " r"]
@@ -196,6 +195,8 @@ class Statistics(eqx.Module):
 
         It is negligible unless the readings pile up near the edge, as against a ceiling.
         """
+        if not self.edge.size:
+            return 0 * self.count
         xp, u = library(u), self.measured(u)
         below = chance_at_most(self.edge, u[:, self.edge_of], assay.variance(u)[:, self.edge_of])
         errors = xp.where(self.counted, xp.matmul(weights, below) - moments.share, 0)

@@ -28,7 +28,7 @@ from jaxuq.ensemble.ensemble import Ensemble
 from jaxuq.models.readouts import Readout
 from jaxuq.priors.base import Prior, Rows, by_name
 from jaxuq.priors.proposal import Proposal, Ratio, rejection_sample
-from jaxuq.results.report import Report, describe_inputs, few_nodes
+from jaxuq.results.report import Report, describe_inputs, effective_nodes, few_nodes
 
 _divide = jit(divide)
 
@@ -294,7 +294,7 @@ class Distribution(Prior):
 
     def _report(self) -> Report:
         table, notes = describe_inputs(self.ensemble, self.weights)
-        nodes = f"{float(self.ess):,.0f} effective nodes of {len(self.weights):,}"
+        nodes = f"{effective_nodes(self.weights):,.0f} effective nodes of {len(self.weights):,}"
         headline = f"{self._headline()}: {nodes}"
         return Report(headline, [table], [*self.doubts, *notes])
 

@@ -39,6 +39,7 @@ _REGULARISER = Entry(
     save=lambda regulariser: {L2: "l2", Entropy: "entropy"}[type(regulariser)],
     load=lambda name: {"l2": L2, "entropy": Entropy}[name](),
 )
+_THEN_NEWTON = ", then newton"
 
 
 def _describe(settings: Settings) -> tuple | None:
@@ -46,12 +47,13 @@ def _describe(settings: Settings) -> tuple | None:
     solver = settings.solver
     if not isinstance(solver, BuiltIn) or settings == as_settings(None, None):
         return None
-    return solver.name, settings.max_steps, *solver.arguments
+    return solver.name + _THEN_NEWTON * settings.then_newton, settings.max_steps, *solver.arguments
 
 
 def _rebuild(description: tuple | None) -> Settings:
     name, max_steps, *arguments = description or ("newton", None)
-    return as_settings(BUILT_IN[name](*arguments), max_steps)
+    settings = as_settings(BUILT_IN[name.removesuffix(_THEN_NEWTON)](*arguments), max_steps)
+    return settings._replace(then_newton=name.endswith(_THEN_NEWTON))
 
 
 _BOUNDS = Fields(Bounds, lower="lower", upper="upper")
