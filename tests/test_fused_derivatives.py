@@ -94,12 +94,15 @@ def test_a_batch_of_models_in_any_nesting(rows, either_way):
 @pytest.mark.slow
 def test_second_derivatives_come_from_diffrax(either_way):
     def hessians(f):
-        def total(x):
-            return f(x).sum()
+        def total(k):
+            return jax.vmap(lambda x: f(k, x))(X[:, 0]).sum()
 
-        return jax.jacfwd(jax.grad(total))(X[0]), jax.jacrev(jax.jacfwd(total))(X[0])
+        return jax.jit(lambda k: [jax.jacfwd(d(total))(k) for d in (jax.grad, jax.jacfwd)])(0.7)
 
-    assert_close(jax.jit(lambda: hessians(dosed(P)))(), hessians(lambda x: dosed_exactly(P, x)))
+    def solved(k, x):
+        return uq.ODEModel(lambda t, y, x: -k * x * y, 1, 2, solver=SOLVERS[0], rtol=1e-9)(x)
+
+    assert_close(hessians(solved), hessians(lambda k, x: jnp.exp(-2 * k * x)))
 
 
 class Linear(eqx.Module):
