@@ -6,7 +6,7 @@ up to eight species are read at those times. The error is the largest in any of 
 species' peak, as a root mean square over solves, against libRoadRunner at a tolerance of 1e-12
 (1e-10 past 200 species). jaxuq runs at its defaults. libRoadRunner runs in one process for each
 core, and its time is interpolated on logarithmic axes to the same error. Times are for 1,000
-solves, scaled from as many as take about a second.
+solves, scaled from as many as take half a second.
 """
 
 import functools
@@ -67,9 +67,8 @@ def compare(folder: Path, scratch: Path, peer: RoadRunners) -> tuple[Row, Row]:
     model = case.model()
     ensemble = uq.push_forward(model, x[:few], backend="fused", progress=False)
     first = time.perf_counter() - started
-    solve = functools.partial(uq.push_forward, ensemble.model, progress=False)
-    solve(x[:8], backend="fused")
-    each, _ = seconds_each(lambda x: solve(x).u, x, 128 if species < 200 else 32)
+    solve = functools.partial(uq.push_forward, ensemble.model, backend="fused", progress=False)
+    each, _ = seconds_each(lambda x: solve(x).u, x, 32, warm_up=True)
     title, compiling = f"{folder.name.partition('_')[0]}, {species} species", first - few * each
     note = f"compiles in {compiling:.1f} s"
     ours = Row(title, "jaxuq", N * each, N * each + compiling, error(ensemble.u), note=note)
@@ -83,10 +82,16 @@ def compare(folder: Path, scratch: Path, peer: RoadRunners) -> tuple[Row, Row]:
     return ours, Row(title, "libRoadRunner", seconds, error=reached)
 
 
-def seconds_each(solve: Callable[[Any], Any], x: Any, least: int) -> tuple[float, Any]:
-    """The time for one solve, from a run on enough rows to take half a second, and its result."""
-    rows = least
+def seconds_each(
+    solve: Callable[[Any], Any], x: Any, rows: int, *, warm_up: bool = False
+) -> tuple[float, Any]:
+    """The time for one solve, from a run on enough rows to take half a second, and its result.
+
+    JAX compiles a few small programs for each new number of rows, which `warm_up` leaves out.
+    """
     while True:
+        if warm_up:
+            solve(x[:rows])
         started = time.perf_counter()
         u = jax.block_until_ready(solve(x[:rows]))
         if (seconds := time.perf_counter() - started) > 0.5 or rows == len(x):
