@@ -159,7 +159,7 @@ def test_numbers_beyond_float32_are_not_lost(tmp_path, float32):
 def test_arms_share_one_kernel_and_t0_is_when_initial_values_hold(tmp_path):
     from jaxuq.engines.fused.solver import _kernel_or_reason
 
-    sbml, built = read(tmp_path, *DECAY, initial("A", "time")), []
+    sbml, built = pickle.loads(pickle.dumps(read(tmp_path, *DECAY, initial("A", "time")))), []
     for k, t0 in ((1, 2.0), (3, 4.0)):
         model = sbml.model(t0 + TS, "A", vary="cell", values={"k": k}, t0=t0)
         close(model([5]), 5 * t0 * np.exp(-k * TS), 1e-5)

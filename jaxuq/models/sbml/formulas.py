@@ -1,5 +1,6 @@
 """Formulas as graphs in which equal parts are one object, with constants folded in float64."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -32,6 +33,10 @@ class Formula:
         self.reads = {"time": READS_TIME, "state": READS_STATE}.get(op, 0)
         for arg in args:
             self.reads |= arg.reads
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy must again be the one object with these parts.
+        return functools.partial(node, detail=self.detail), (self.op, *self.args)
 
     @property
     def is_number(self) -> bool:
