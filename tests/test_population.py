@@ -248,6 +248,17 @@ def test_predictions_carry_the_doubt_about_the_population():
     assert (upper - lower).item() == pytest.approx(2 * 1.7 * error, rel=0.15)
 
 
+def test_a_prediction_prints_its_outputs_by_name(population):
+    prediction = uq.predict(population, uq.Labelled(lambda x: x[:2], [3, 6], "<drug>"))
+    label, *numbers = str(prediction).splitlines()[-1].rsplit(None, 5)
+    expected = [prediction.mean(), prediction.std(), *prediction.quantile([0.05, 0.5, 0.95])]
+    np.testing.assert_allclose(np.array(numbers, float), np.array(expected)[:, 1], rtol=1e-3)
+    assert label == "<drug> at t = 6" and "&lt;drug&gt;" in prediction._repr_html_()
+    assert len(str(uq.predict(population)).splitlines()) == 3 + len(TIMES)
+    failed = uq.Prediction(jnp.array([[1], [jnp.nan]]), jnp.array([1.0, 0.0]), jnp.array(0.02))
+    assert "u[0]" in str(failed) and "nan" not in str(failed) and "on 2%" in str(failed)
+
+
 def test_a_population_is_saved_plotted_and_exported(population, tmp_path):
     uq.save(tmp_path / "population.npz", population)
     again = uq.load(tmp_path / "population.npz")

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxuq._checks import is_traced, require
-from jaxuq.models.readouts import Readouts
+from jaxuq.models.readouts import Readout, Readouts
 
 # Tables round their times: 0.333 h is 20 minutes. They round to whole units at the coarsest.
 _TIME_TOLERANCE, _MOST_ROUNDING = 1.5e-3, 0.5
@@ -31,8 +31,7 @@ class Row(NamedTuple):
 
     @property
     def label(self) -> str:
-        time = "" if self.time is None else f" at t = {self.time:.12g}"
-        return f"{self.name or 'value'}{time}" + ("" if self.arm is None else f" in {self.arm}")
+        return Readout(self.arm, self.time, self.name).label
 
 
 def match(rows: Sequence[Row], table: Readouts, q: int) -> Int[Array, " r"]:

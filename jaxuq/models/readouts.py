@@ -18,6 +18,11 @@ class Readout(NamedTuple):
     time: float | None = None
     name: str | None = None
 
+    @property
+    def label(self) -> str:
+        time = "" if self.time is None else f" at t = {self.time:.12g}"
+        return f"{self.name or 'value'}{time}" + ("" if self.arm is None else f" in {self.arm}")
+
 
 class Readouts(NamedTuple):
     """The table by columns. `times` is an array, as it may be traced, and NaN means no time."""

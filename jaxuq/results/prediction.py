@@ -18,6 +18,8 @@ from jaxuq.ensemble.evaluate import evaluate
 from jaxuq.ensemble.push_forward import push_forward
 from jaxuq.models.base import ModelLike
 from jaxuq.results.distribution import Distribution
+from jaxuq.results.readouts import readouts_of
+from jaxuq.results.report import Report, describe_outputs
 
 
 class Range(NamedTuple):
@@ -55,7 +57,9 @@ class Prediction(eqx.Module):
     u: Float[Array, "n q"]
     weights: Float[Array, " n"]
     dropped_mass: Float[Array, ""]
-    _source: Packed[tuple[Distribution, ModelLike | None] | None] = Packed(None)
+    _source: Packed[tuple[Distribution, ModelLike | None] | None] = eqx.field(
+        default=Packed(None), repr=False
+    )
 
     def mean(self) -> Float[Array, " q"]:
         """The population's mean of each output."""
@@ -99,6 +103,24 @@ class Prediction(eqx.Module):
         limits = [_limits(best, model, statistic, estimate)]
         limits += [_limits(rival, model, statistic) for rival in rivals]
         return Range(*map(jnp.asarray, (estimate, np.min(limits, (0, 1)), np.max(limits, (0, 1)))))
+
+    def __str__(self) -> str:
+        return repr(self) if is_traced(self) or self.u.ndim > 2 else self._report().text()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str | None:
+        return None if self.u.ndim > 2 else self._report().html()
+
+    def _report(self) -> Report:
+        result, model = self._source.unpack() or (None, None)
+        named = {} if result is None else readouts_of(result, model, self.u.shape[1])
+        labels = [named[j].label if j in named else f"u[{j}]" for j in range(self.u.shape[1])]
+        lost = 100 * float(self.dropped_mass)
+        notes = [f"The model failed on {lost:.2g}%, which was dropped."] * (lost > 0)
+        headline = "How the outputs differ between individuals, without assay noise."
+        return Report(headline, [describe_outputs(labels, self.u, self.weights)], notes)
 
 
 def _limits(

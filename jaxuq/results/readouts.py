@@ -2,17 +2,21 @@
 
 import jax
 
-from jaxuq.models.base import as_model
+from jaxuq.models.base import ModelLike, as_model
 from jaxuq.models.readouts import Readout
 from jaxuq.results.distribution import Distribution
 
 
-def readouts_of(result: Distribution) -> dict[int, Readout]:
-    """The outputs that the model or the data can name, by position."""
-    ensemble, measured = result.ensemble, result.measured_readouts
+def readouts_of(
+    result: Distribution, model: ModelLike | None = None, q: int = 0
+) -> dict[int, Readout]:
+    """The outputs that can be named, by position: the result's, or the `q` of another `model`."""
+    ensemble, measured = result.ensemble, {}
+    if model is None:
+        model, q, measured = ensemble.model, ensemble.u.shape[1], result.measured_readouts
     x = jax.ShapeDtypeStruct(ensemble.x.shape[1:], ensemble.x.dtype)
-    table = None if ensemble.model is None else as_model(ensemble.model).readouts(x)
-    if table is None or len(table.names) != ensemble.u.shape[1]:
+    table = None if model is None else as_model(model).readouts(x)
+    if table is None or len(table.names) != q:
         return measured
     rows = table.rows()
     # A model with one observable need not name it, and the table's heading then does.

@@ -18,6 +18,7 @@ _EDGE = 0.05
 _CROWDED_EDGE = 0.25
 # It has not moved if its distribution function stays within this of the prior's.
 _LEAST_SHIFT = 0.1
+_MOST_OUTPUTS = 50
 
 
 class TextTable(NamedTuple):
@@ -110,6 +111,20 @@ def describe_inputs(ensemble: Ensemble, weights: Float[Array, " n"]) -> tuple[Te
         notes.append(f"The data did not move these from their prior: {', '.join(uninformed)}.")
     header = ("input", "mean", "sd", "5%", "median", "95%", "prior 5% to 95%", "at edge")
     return TextTable(header, rows), notes
+
+
+def describe_outputs(labels: Sequence[str], u: Array, weights: Array) -> TextTable:
+    """How each of the first few columns of `u` varies over the weighted rows."""
+    carrying = np.asarray(weights) > 0
+    mass, rows = np.asarray(weights, float)[carrying], []
+    for label, values in zip(labels[:_MOST_OUTPUTS], np.asarray(u).T, strict=False):
+        values = values[carrying].astype(float)
+        mean, order = mass @ values, np.argsort(values)
+        quantiles = _quantiles(values[order], mass[order], [0.05, 0.5, 0.95])
+        numbers = mean, np.sqrt(mass @ (values - mean) ** 2), *quantiles
+        rows.append((label, *(f"{number:.4g}" for number in numbers)))
+    first = "output" + f" (first {len(rows)} of {len(labels):,})" * (len(rows) < len(labels))
+    return TextTable((first, "mean", "sd", "5%", "median", "95%"), rows)
 
 
 def _quantiles(ascending: np.ndarray, mass: np.ndarray, levels: Sequence[float]) -> np.ndarray:
