@@ -156,3 +156,5 @@ def test_estimates_are_the_table():
                 row[column + e] for e in ("_low", "_high")
             ]
             assert len(lines(ax, "truth")) == 1
+    grid = uq.plot.estimates(population, truth=truth[0], ax=axes(len(table), 2))
+    assert [[len(lines(ax, "truth")) for ax in pair] for pair in grid] == [[1, 0]] * len(table)

@@ -28,6 +28,7 @@ def estimates(
         inputs: Names or positions; by default, all that the prior does not fix.
         level: The confidence level of the intervals.
         truth: Rows of inputs whose own medians and spreads to mark, as in a simulated study.
+            One point marks only the typical values.
         ax: An array with two columns and a row for each input, which is returned.
     """
     if not isinstance(as_result(population, "estimates", "population"), Population):
@@ -44,6 +45,8 @@ def estimates(
     logs, true = np.array(population.prior.log_scaled), np.full((2, population.dim), np.nan)
     if truth is not None:
         true = np.array([np.median(truth, 0), np.log(truth, truth.copy(), where=logs).std(0)])
+        if len(truth) == 1:  # One point gives typical values, and says nothing of a spread.
+            true[1] = np.nan
     numbers = table.to_numpy().reshape(-1, 2, 3)
     # SDs of logarithms have no unit, so they share a scale.
     alike = [index for index in indices if logs[index]]

@@ -46,7 +46,7 @@ def histograms(
         raise ValueError("`result` holds no single readings. For summaries, use `predictions`.")
     if outputs is None:
         picked = np.linspace(0, len(measured) - 1, min(len(measured), MOST_BY_DEFAULT)).round()
-        outputs = np.array(list(measured))[picked.astype(int)]
+        outputs = np.array(sorted(measured))[picked.astype(int)]
     chosen = np.ravel([outputs] if is_single(outputs) else list(outputs)).tolist()
     if not chosen or not set(chosen) <= set(measured):
         raise ValueError(f"`outputs` must be among {list(measured)}, but is {outputs!r}.")
