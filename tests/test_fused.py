@@ -474,6 +474,7 @@ def test_cuda_source_run_on_the_host_agrees(seed, request):
     request.getfixturevalue("card")
     assert_same(fused(model, x), expected, rtol=1e-6)
     assert compile_seconds(model, x) == 0
+    assert first_kernel(model, x).call.args[0].args[0]._is_checked
 
 
 @pytest.mark.slow
@@ -518,7 +519,7 @@ def test_jacobians_without_the_kernel_fit_a_card(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(jax, "default_backend", lambda: "gpu")
         group = task.kernel(attempt, x, Demand(None, len(x))).group
-    compiled = jax.jit(jax.vmap(task.row([attempt]))).lower(x[:8]).compile()
+    compiled = jax.jit(lambda row, x: jax.vmap(row)(x)).lower(task.row([attempt]), x[:8]).compile()
     assert 2**28 < group * compiled.memory_analysis().temp_size_in_bytes / 8 < 2**32
 
 

@@ -24,13 +24,15 @@ SECONDS_PER_INSTRUCTION = 1e-4
 MAX_CELLS = 4096
 ROWS_TO_CHECK = 256
 # Rounding changes a step now and then, and with it a result or, rarely, a status.
-_SHARE_THAT_MUST_AGREE = 0.98
+_SHARE_THAT_MAY_DIFFER = 0.02
+# Fewer rows that differ prove nothing. They are solved the other way, and the check comes again.
+_FEWEST_TO_CONDEMN = 8
 
 
 class CudaKernel:
     """Runs one sample in each thread. CuPy keeps the compiled code in its own disk cache.
 
-    Two results agree if they differ by `tolerance` times the largest of their row. `fault` says why
+    Two results agree if they differ by `tolerance` times the size of their row. `fault` says why
     the kernel is not to be used. A program that already holds it then gets the CPU's results.
     """
 
@@ -70,44 +72,48 @@ class CudaKernel:
         if not self._is_checked:
             sample = self.xp.ascontiguousarray(inputs[:: -(-len(inputs) // ROWS_TO_CHECK)])
             found = functools.partial(self._run_on_card, sample, shared)
-            self._compare(found, self._run_on_cpu(sample, shared), "its build for the CPU")
-            self._is_checked = True
-        if self.fault is None:
+            expected = self._run_on_cpu(sample, shared)
+            self._is_checked = self._agrees(found, expected, "its build for the CPU")
+        if self._is_checked and self.fault is None:
             self._start(inputs, shared, outputs, status)
         else:
             outputs[...], status[...] = map(self.xp.asarray, self._run_on_cpu(inputs, shared))
 
-    def check_against_diffrax(
+    def agrees_with_diffrax(
         self, card: str, own: Callable[[], Any], other: Callable[[], Any]
-    ) -> None:
+    ) -> bool:
         """Each function gives the outputs and statuses of the same rows."""
         key = cache.key_of(self._key, card)
-        if cache.read(key) is None:
-            self._compare(own, other(), "the Diffrax engine")
-            if self.fault is None:
-                cache.write(key, b"")
+        if cache.read(key) is not None:
+            return True
+        if agrees := self._agrees(own, other(), "the Diffrax engine"):
+            cache.write(key, b"")
+        return agrees
 
-    def _compare(self, run: Callable[[], Any], expected: Any, other: str) -> None:
+    def _agrees(self, run: Callable[[], Any], expected: Any, other: str) -> bool:
         if self.fault is not None:
-            return
+            return False
+        right, right_status = map(np.asarray, expected)
         try:
-            (u, status), (right, right_status) = (
-                map(np.asarray, pair) for pair in (run(), expected)
-            )
+            u, status = map(np.asarray, run())
         except Exception as error:
             # CuPy has many errors for a driver, a compiler or memory that is missing.
-            self.fault = f"its CUDA build raised {error!r}"
-        else:
-            with np.errstate(invalid="ignore"):
-                close = np.abs(u - right).max(1) <= self.tolerance * np.abs(right).max(1)
-            agrees = (status == right_status) & (close | (status != 0))
-            if agrees.mean() >= _SHARE_THAT_MUST_AGREE:
-                return
-            self.fault = (
-                f"its CUDA build disagrees with {other} on {(~agrees).sum()} of {len(u)} rows"
-            )
-        message = f"The fused kernel will not be used on the GPU for this model: {self.fault}."
+            return self._condemn(f"its CUDA build raised {error!r}")
+        sizes = np.nan_to_num(np.abs(right).max(1))
+        with np.errstate(invalid="ignore"):
+            close = np.abs(u - right).max(1) <= self.tolerance * np.maximum(sizes, np.median(sizes))
+        wrong = int(((status != right_status) | ~close & (status == 0)).sum())
+        if wrong <= _SHARE_THAT_MAY_DIFFER * len(u) or self.fault is not None:
+            return self.fault is None
+        if wrong < _FEWEST_TO_CONDEMN:
+            return False
+        return self._condemn(f"its CUDA build disagrees with {other} on {wrong} of {len(u)} rows")
+
+    def _condemn(self, fault: str) -> bool:
+        self.fault = fault
+        message = f"The fused kernel will not be used on the GPU for this model: {fault}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return False
 
     def _run_on_cpu(self, inputs: Any, shared: Any) -> tuple[np.ndarray, np.ndarray]:
         results = (

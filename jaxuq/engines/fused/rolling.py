@@ -98,7 +98,8 @@ class _Roller:
     """A target and its value are one more node, whose operation is "store"."""
 
     def __init__(self, program: Program, statement: Assign, at_start: list[Statement]) -> None:
-        self.program, self.mode, self.at_start = program, statement.mode, at_start
+        self.program, self.at_start = program, at_start
+        self.mode: Any = statement.mode
         self.form: dict[Scalar, int] = {}
         self.members: list[list[Node]] = []
         self.kept: dict[Node, Node] = {}

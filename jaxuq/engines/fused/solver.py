@@ -79,10 +79,10 @@ def kernel_if_better(
     if isinstance(compiled, CpuKernel):
         return own
     sample, (device,) = rows[:: -(-len(rows) // ROWS_TO_CHECK)], rows.devices()
-    compiled.check_against_diffrax(
+    agrees = compiled.agrees_with_diffrax(
         device.device_kind, lambda: own.call(sample), lambda: other(sample).call(sample)
     )
-    return other(rows) if compiled.fault else own
+    return own if agrees else other(rows)
 
 
 def _seconds_for_xla(system: System, attempt: Attempt, rows: int) -> float:
