@@ -13,6 +13,7 @@ from jaxuq.moments.constraints import Constraint, Means
 from jaxuq.moments.losses import Loss, Quadratic, Residuals
 from jaxuq.moments.misfit import is_quadratic
 from jaxuq.moments.nodes import Nodes
+from jaxuq.moments.optimisers import Settings
 from jaxuq.moments.problem import Terms
 
 T = TypeVar("T")
@@ -31,9 +32,9 @@ def call_kernel(kernel: Callable[..., T], *arguments: Any, widen: bool) -> T:
     if not widen:
         return kernel(*arguments, widen=False)
     if not jax.config.read("jax_enable_x64"):
-        arguments = jax.tree.map(
-            _guarded, arguments, is_leaf=lambda a: isinstance(a, Loss | Constraint)
-        )
+        # A solver is a named tuple with attributes, which rebuilding it would lose.
+        whole = Loss | Constraint | Settings
+        arguments = jax.tree.map(_guarded, arguments, is_leaf=lambda a: isinstance(a, whole))
     with jax.enable_x64(True):
         return kernel(*arguments, widen=True)
 
