@@ -78,25 +78,42 @@ KINDS = {
     "times scatter by 3%": _records(0.03),
     "times scatter by 10%, and are 5% late": _records(0.1, 0.05),
 }
+# Its intervals are exact, so whatever they miss beyond 10% is the luck of the studies drawn.
+CONTROL = "control: the true inputs"
+
+
+def _subjects(n: int, seed: int) -> tuple[np.ndarray, np.random.Generator]:
+    rng = np.random.default_rng([n, seed])
+    return TYPICAL * np.exp(SPREAD * rng.normal(size=(n, 3))), rng
 
 
 def study(kind: str, n: int, seed: int, **options: Any) -> uq.Summary:
     """The same subjects and noise for every kind of table."""
-    rng = np.random.default_rng([n, seed])
-    x = TYPICAL * np.exp(SPREAD * rng.normal(size=(n, 3)))
-    table = KINDS[kind](x, rng)
+    table = KINDS[kind](*_subjects(n, seed))
     same = True if isinstance(table, io.StringIO) else None
     return uq.read_measurements(table, same_subjects=same, **options)
 
 
+def _exact(n: int, seed: int) -> np.ndarray:
+    """The columns of `Population.table`, from Student's t and χ² on the subjects' own inputs."""
+    logs, levels = np.log(_subjects(n, seed)[0]), np.array([[0.05], [0.95]])
+    mean, sd = logs.mean(0), logs.std(0, ddof=1)
+    typical = np.exp([mean, *(mean + stats.t.ppf(levels, n - 1) * sd / n**0.5)])
+    return np.array([*typical, sd, *(sd * np.sqrt((n - 1) / stats.chi2.isf(levels, n - 1)))]).T
+
+
+def _estimate(kind: str, n: int, seed: int) -> tuple[np.ndarray, bool]:
+    """A study's table, and whether it is a misfit. Every other study states its noise."""
+    if kind == CONTROL:
+        return _exact(n, seed), False
+    data = study(kind, n, seed, relative_noise=NOISE if seed % 2 else None)
+    fit = uq.fit_population(MODEL, PRIOR, data, key=jax.random.key(seed), throw=False)
+    failed = not fit.converged or fit.reweighting is not None or fit.components > 1
+    return fit.table().to_numpy(), failed
+
+
 def score(kind: str, n: int, repeats: int) -> dict[str, Any]:
-    """Every other study states its noise."""
-    tables, failed = [], 0
-    for seed in range(repeats):
-        data = study(kind, n, seed, relative_noise=NOISE if seed % 2 else None)
-        fit = uq.fit_population(MODEL, PRIOR, data, key=jax.random.key(seed), throw=False)
-        failed += not fit.converged or fit.reweighting is not None or fit.components > 1
-        tables.append(fit.table().to_numpy())
+    tables, failed = zip(*(_estimate(kind, n, seed) for seed in range(repeats)), strict=True)
     columns, row = np.array(tables).transpose(2, 0, 1), {"table": kind, "n": n}
     for name, truth, (estimate, low, high) in (
         ("typical", TYPICAL, columns[:3]),
@@ -105,15 +122,18 @@ def score(kind: str, n: int, repeats: int) -> dict[str, Any]:
         ratios = np.median(estimate / truth, 0)
         row[f"{name} / truth"] = f"{ratios.min():.2f}–{ratios.max():.2f}"
         row[f"{name} covered"] = f"{np.mean((low <= truth) & (truth <= high)):.0%}"
-    return row | {"misfits": failed}
+    return row | {"misfits": sum(failed)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.table_kinds", description=__doc__)
     parser.add_argument("--repeats", type=int, default=40, help="studies of each kind and size")
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, metavar="KIND")
+    parser.add_argument("--sizes", nargs="+", type=int, default=[12, 500], metavar="N")
     parser.add_argument("--docs", action="store_true", help=f"rewrite the table in {PAGE.name}")
     arguments = parser.parse_args()
-    rows = [score(kind, n, arguments.repeats) for n in (12, 500) for kind in KINDS]
+    kinds = [CONTROL, *arguments.kinds]
+    rows = [score(kind, n, arguments.repeats) for n in arguments.sizes for kind in kinds]
     print(table := markdown(pd.DataFrame(rows)))
     if arguments.docs:
         PAGE.write_text(between_markers(PAGE.read_text(), "table kinds", table))

@@ -248,6 +248,21 @@ def test_predictions_carry_the_doubt_about_the_population():
     assert (upper - lower).item() == pytest.approx(2 * 1.7 * error, rel=0.15)
 
 
+def test_many_statistics_give_no_narrower_interval_than_the_likelihood():
+    """Each subject is read 16 times. Their means are sufficient, so they set the least errors."""
+    rng, n, times = np.random.default_rng(0), 400, np.arange(16.0)
+    values = rng.normal(3, 0.5, (n, 1)) + rng.normal(0, 0.5, (n, 16))
+    table = {"id": np.arange(16 * n) // 16, "time": np.tile(times, n), "y": values.ravel()}
+    model = uq.Labelled(lambda x: jnp.repeat(x, 16), times)
+    found = fit(uq.read_measurements(table, noise=0.5), model, uq.Box(-10, 10))
+    ((_, low, high, spread, least, most),) = found.table().to_numpy()
+    variance = spread**2 + 0.5**2 / 16
+    bounds = np.array([variance**0.5, variance / spread / 2**0.5]) / n**0.5
+    ratios = np.array([high - low, most - least]) / (2 * 1.645 * bounds)
+    print(f"interval over the Cramér–Rao bound {ratios}")
+    assert len(found.labels) > 300 and np.all((ratios > 1) & (ratios < 1.3))
+
+
 def test_a_prediction_prints_its_outputs_by_name(population):
     prediction = uq.predict(population, uq.Labelled(lambda x: x[:2], [3, 6], "<drug>"))
     label, *numbers = str(prediction).splitlines()[-1].rsplit(None, 5)

@@ -20,7 +20,7 @@ from jaxuq.population.doubts import AT_EDGE
 from jaxuq.population.intervals import linearised, standard_errors
 from jaxuq.population.readings import READINGS_PER_BIN, from_readings
 from jaxuq.population.result import Population
-from jaxuq.population.solve import Fitted, finish, start
+from jaxuq.population.solve import Fitted, finish, start, with_fresh_errors
 from jaxuq.population.starts import Start, find_starts
 from jaxuq.population.study import Study, standard_nodes
 from jaxuq.priors.base import Prior, as_prior
@@ -70,7 +70,9 @@ def fit_population(
     components = _as_components(components, _as_data(data), varying)
     pilot_key, key = jax.random.split(key)
     study, family, starts, data = _prepare(model, prior, data, varying, pilot_key, key)
-    population = assemble(study, data, _search(study, family, starts, components), key)
+    found = _search(study, family, starts, components)
+    found = [with_fresh_errors(study, each, pilot_key) for each in found]
+    population = assemble(study, data, found, key)
     if throw and not population.converged:
         failure = InfeasibleError if population.p_value < LEAST_P_VALUE else FitError
         message = [population.doubts[0], *(d for d in population.doubts if d.startswith(AT_EDGE))]

@@ -4,10 +4,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from jaxuq._arrays import central_slopes
 from jaxuq.population.learnt import Candidate
-from jaxuq.population.study import Study
+from jaxuq.population.study import Study, standard_nodes
 from jaxuq.reference.estimator import (
     Averages,
     Inferred,
@@ -28,6 +29,8 @@ _GAIN_OF_SOBOL = 32
 # A population must not be fitted by moving more than this much of it to where the model fails.
 _MOST_LOST = 0.5
 _NUDGE = 1e-6
+# With fewer statistics than this, fresh readings would change standard errors by only about 1%.
+_MANY_STATISTICS, _FRESH_NODES = 40, 4096
 
 
 class Fitted(NamedTuple):
@@ -63,6 +66,39 @@ def finish(study: Study, family: Family, search: Search) -> Fitted:
     return Fitted(family, conclude(run(study, family, search)))
 
 
+def with_fresh_errors(study: Study, fitted: Fitted, key: Any) -> Fitted:
+    """The same estimate, with its errors worked out on individuals that did not set its weights.
+
+    The statistics are weighted by the inverse of a simulated covariance, which favours whichever
+    contrasts happened to vary too little in that simulation. The same simulation then understates
+    the estimate's errors: by 7% for a spread, with 130 statistics.
+    """
+    statistics: Any = study.statistics
+    family, m = fitted.family, len(statistics.observed)
+    if m < _MANY_STATISTICS:
+        return fitted
+    estimate: Any = fitted.estimate
+    y, weights = family.nodes(estimate.phi, standard_nodes(key, _FRESH_NODES, len(family.varying)))
+    u, ok = study.outputs(y)
+    weights, assay = (
+        weights * ok / (weights @ ok),
+        statistics.noisy(family.split(estimate.phi).noise),
+    )
+    moments = statistics.moments(weights @ statistics.features(u, assay))
+    normal = np.random.default_rng(1).normal(size=statistics.simulated_shape(len(u)))
+    accuracy = _accuracy(study, family)
+    covariances = statistics.sampling_error(u, weights, assay, moments, normal, accuracy)[1]
+    # How the estimate moves with each statistic.
+    gain = solve_triangular(estimate.noise_roots[0].T, estimate.roots[0, :, :m].T).T
+    noise_roots = np.linalg.cholesky(covariances)
+    roots = np.concatenate([gain @ noise_roots, estimate.roots[..., m:]], -1)
+    return Fitted(family, estimate._replace(roots=roots, noise_roots=noise_roots))
+
+
+def _accuracy(study: Study, family: Family) -> float:
+    return _GAIN_OF_SOBOL * len(study.z) if family.varying else np.inf
+
+
 def _linearised(study: Study, family: Family, phi: Any, slack: Any) -> Local | None:
     statistics: Any = study.statistics  # Its methods are annotated for JAX, and get NumPy here.
     y, weights = family.nodes(phi, study.z)
@@ -84,7 +120,7 @@ def _linearised(study: Study, family: Family, phi: Any, slack: Any) -> Local | N
     for index, nudge in enumerate(_NUDGE * np.eye(noise.size), phi.size - noise.size):
         nudged = statistics.features(u, statistics.noisy(noise + nudge.reshape(noise.shape)))
         by_phi[index] = (weights @ nudged - averages) / _NUDGE
-    accuracy = _GAIN_OF_SOBOL * len(study.z) if family.varying else np.inf
+    accuracy = _accuracy(study, family)
     normal = _normal_draws(statistics.simulated_shape(len(u)))
     at: Any = Averages(u, weights, assay, averages, by_phi, normal, accuracy)  # pyright: ignore
     return linearise(statistics, at, phi, slack)

@@ -31,6 +31,12 @@ class Study(NamedTuple):
     step: float
     """A difference in y that stands well above the model's rounding and its solver's error."""
 
+    def outputs(self, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """At rows `y`: the outputs, and which rows count."""
+        x = self.coordinates.to_x(y)
+        u, ok = map(np.asarray, evaluate(self.model, x))
+        return u.astype(float), ok & np.asarray(allowed(self.prior, x))
+
     def differentiate(
         self, y: np.ndarray, size: Any, function: Callable[[np.ndarray], np.ndarray]
     ) -> tuple[np.ndarray, ...]:
