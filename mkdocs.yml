@@ -16,6 +16,7 @@ plugins:
 nav:
   - Which method to use: index.md
   - Tutorial: tutorial.md
+  - Recipes: recipes.md
   - Models: models.md
   - Doses, jumps and steady states: events.md
   - Reaction networks: reactions.md

@@ -37,7 +37,12 @@ def run(name, code, folder):
     return len(code)
 
 
-@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
+def case(page):
+    # Compiling the recipes' training step takes as long as several other pages.
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "recipes"))
+
+
+@pytest.mark.parametrize("page", [*map(case, filter(blocks, PAGES))])
 def test_a_pages_code_runs(page, tmp_path, users_process):
     assert users_process.submit(run, page.name, blocks(page), tmp_path).result()
     assert "jaxuq" in "".join(blocks(page))
