@@ -179,10 +179,12 @@ def test_diffrax_can_be_forced_inside_a_wrapper(monkeypatch):
 
 @pytest.mark.slow
 def test_diffrax_takes_over_a_derivative_that_the_kernel_lacks():
-    model = uq.ODEModel(lambda t, y, x: -jax.lax.lgamma(x) * y, 1, 1, solver=SOLVERS[0])
+    lgamma = jax.custom_jvp(lambda a: jax.lax.lgamma(a))
+    lgamma.defjvps(lambda change, value, a: change * jax.lax.digamma(a))
+    model = uq.ODEModel(lambda t, y, x: -lgamma(x) * y, 1, 1, solver=SOLVERS[0])
     exact = jax.grad(lambda x: jnp.exp(-jax.lax.lgamma(x)))(3.0)
     assert jax.grad(lambda x: model(x)[0])(3.0) == pytest.approx(float(exact), rel=1e-5)
-    with pytest.raises(ValueError, match="differentiate `lgamma`"):
+    with pytest.raises(ValueError, match="digamma"):
         jax.grad(lambda x: uq.push_forward(model, x, backend="fused").u.sum())(jnp.ones(2))
 
 

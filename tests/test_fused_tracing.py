@@ -371,8 +371,8 @@ def with_a_made_up_slope(a, b):
 
 with_a_made_up_slope.defjvp(lambda p, t: (jnp.floor(p[0]), p[1] * t[0] + jnp.roll(t[1], 1)))
 
-# The kernel lacks the first, and JAX the second. JAX miscounts a maximum that is scattered twice.
-WITHOUT_A_REFERENCE = "gamma", "scatters", "batched indices"
+# JAX lacks the first, and miscounts a maximum that is scattered twice.
+WITHOUT_A_REFERENCE = "scatters", "batched indices"
 DIFFERENTIABLE = {
     **{name: f for name, f in FUNCTIONS.items() if name not in WITHOUT_A_REFERENCE},
     "rules": lambda x: [with_a_made_up_slope(x, x**2), x * lax.stop_gradient(x), jnp.acosh(3 + x)],

@@ -46,6 +46,17 @@ def _root(a: Scalar) -> Scalar:
     return s.call("sqrt", a)
 
 
+def _digamma(a: Scalar) -> Scalar:
+    """By reflection, recurrence and the asymptotic series."""
+    is_reflected = s.compare("lt", a, 0.0)
+    near = s.where(is_reflected, 1.0 - a, a)
+    far, series = near + 10.0, 0.0
+    for coefficient in (-691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12):
+        series = (series + coefficient) / (far * far)
+    value = s.call("log", far) - 0.5 / far - series - sum(1.0 / (near + k) for k in range(10))
+    return s.where(is_reflected, value - math.pi / s.call("tan", math.pi * a), value)
+
+
 # From the operand and the result to the derivative.
 _SLOPES: dict[str, Callable[[Node, Node], Scalar]] = {
     **dict.fromkeys(("floor", "ceil", "trunc", "rint", "from_index"), lambda a, r: 0.0),
@@ -72,6 +83,7 @@ _SLOPES: dict[str, Callable[[Node, Node], Scalar]] = {
     "atanh": lambda a, r: 1.0 / (1.0 - a * a),
     "sqrt": lambda a, r: 0.5 / r,
     "cbrt": lambda a, r: (1 / 3) / (r * r),
+    "lgamma": lambda a, r: _digamma(a),
     "erf": lambda a, r: 2 / math.sqrt(math.pi) * s.call("exp", -(a * a)),
     "erfc": lambda a, r: -2 / math.sqrt(math.pi) * s.call("exp", -(a * a)),
 }
