@@ -60,6 +60,33 @@ def test_the_state_is_the_one_that_the_dynamics_reach_and_a_node_with_none_is_fl
         uq.push_forward(model, x)
 
 
+def test_a_process_too_slow_to_show_within_the_readings_comes_to_rest_too():
+    def field(t, y, x):
+        return x * jnp.array([y[1] - y[0], 2 - y[1]])
+
+    model = uq.ODEModel(field, uq.SteadyState([0.0, 1.0]), [1.0])
+    np.testing.assert_allclose(model([50.0, 1e-10]), 2, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_slow_response_to_dosing_is_right_or_flagged_in_traced_float32(float32):
+    def field(t, y, x):
+        return jnp.array([-2 * y[0], x[0] * (1 + x[1] * y[0] - y[1])])
+
+    def exact(rate, effect):
+        gain = rate * effect * (np.exp(-rate) - np.exp(-2)) / (2 - rate) / -np.expm1(-2)
+        return 1 + gain / -np.expm1(-rate)
+
+    start = uq.SteadyState([0.0, 1.0], period=1)
+    model = uq.ODEModel(field, start, [1.0], events=uq.Bolus(0, 1.0))
+    x = np.array([[1e-2, 0.3], [2e-3, 0.3], [5e-4, 0.03]])
+    found = jax.jit(jax.vmap(model))(x)[:, 1]
+    np.testing.assert_allclose(found[:2], exact(*x[:2].T), rtol=5e-4)
+    assert not abs(found[2] - exact(*x[2])) > 2e-3
+    slope = jax.jit(jax.jacfwd(model))(x[1])[1, 1]
+    np.testing.assert_allclose(slope, (exact(*x[1]) - 1) / 0.3, rtol=1e-3)
+
+
 def test_a_reaction_network_starts_at_its_equilibrium():
     model = uq.ReactionNetwork.from_equations(["A <=> B"], [1, 3]).model(
         uq.SteadyState({"A": 1}), 1

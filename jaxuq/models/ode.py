@@ -205,7 +205,9 @@ def _steady_state(model: ODEModel, x: Array) -> tuple[Array, Array]:
     size, atol = x.size, flat_atol(model.atol, layout, x.dtype)
     settings = {"solver": STIFF, "rtol": model.rtol, "atol": atol, "max_steps": model.max_steps}
     rest = ODEModel(scaled, lambda z: z[size:-1], 1.0, **settings)
-    return at_rest(lambda *parts: rest.solve(jnp.hstack(parts)), x, guess, times.time_left[0], rtol)
+    slope = partial(slope_of, field, layout, jnp.asarray(times.start[0], x.dtype), x=x)
+    duration = times.time_left[0]
+    return at_rest(lambda *parts: rest.solve(jnp.hstack(parts)), slope, x, guess, duration, rtol)
 
 
 def _as_solver(solver: Any) -> Any:

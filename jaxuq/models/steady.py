@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
@@ -30,6 +31,10 @@ _GROWTH, _MOST_STRETCHES = 4.0, 21
 _QUIET_STRETCHES, _QUIET_PERIODS = 4, 10
 # The most periods that one extrapolation may stand for.
 _LONGEST_LEAP = 1e4
+# Where rounding hides how one period's change shrinks, changes are taken over up to this many.
+_LONGEST_STRIDE = 128
+# Rounds of refinement for a derivative. A period may leave nearly all of a disturbance in place.
+_ROUNDS_AT_REST, _ROUNDS_OF_A_PERIOD = 3, 7
 
 
 class SteadyState(eqx.Module):
@@ -52,7 +57,8 @@ class SteadyState(eqx.Module):
 
 class _Search(NamedTuple):
     """`step` is the last change, `ratio` its size beside the one before, and `slowest` the largest
-    such ratio that has been trusted. `quiet` counts the changes in a row within the tolerance."""
+    such ratio that has been trusted. `quiet` counts the changes in a row within the tolerance.
+    Each change is over `stride` rounds."""
 
     y: State
     peak: State
@@ -61,25 +67,31 @@ class _Search(NamedTuple):
     slowest: Array
     rounds: Array
     quiet: Array
+    stride: Array
     status: Array
 
     @staticmethod
     def from_guess(y: State) -> "_Search":
         zero, none = jnp.zeros((), y.dtype), jnp.int32(0)
         unsteady = jnp.int32(SolveStatus.UNSTEADY)
-        return _Search(y, jnp.abs(y), jnp.zeros_like(y), zero, zero, none, none, unsteady)
+        return _Search(y, jnp.abs(y), jnp.zeros_like(y), zero, zero, none, none, none + 1, unsteady)
 
     def after(self, y: State, status: Array, rtol: float, quiet: int, enough: Any) -> "_Search":
         """A relative change below `enough` ends the search at once."""
         search = self._replace(y=y, peak=jnp.maximum(self.peak, jnp.abs(y)), step=y - self.y)
-        change = jnp.abs(search.step / search.scale).max()
+        change = jnp.abs(search.step / search.scale).max() / self.stride.astype(y.dtype)
         count = jnp.where(change <= rtol, self.quiet + 1, 0)
         is_steady = (change <= jnp.maximum(enough, 8 * jnp.finfo(y.dtype).eps)) | (count >= quiet)
         verdict = jnp.where(is_steady, SolveStatus.OK.value, self.status)
         verdict = jnp.where(status == SolveStatus.BAD_INPUT, status, verdict)
         # A flow that fails has blown up, or has oscillated until its steps ran out.
-        rounds = jnp.where(status == SolveStatus.OK, self.rounds + 1, MOST_PERIODS)
+        rounds = jnp.where(status == SolveStatus.OK, self.rounds + self.stride, MOST_PERIODS)
         return search._replace(rounds=rounds, quiet=count, status=verdict.astype(jnp.int32))
+
+    def going_on(self, is_early: Array) -> "_Search":
+        """Take back a verdict of steady if it `is_early`."""
+        undone = is_early & (self.status == SolveStatus.OK)
+        return self._replace(status=jnp.where(undone, jnp.int32(SolveStatus.UNSTEADY), self.status))
 
     @property
     def scale(self) -> State:
@@ -99,7 +111,9 @@ def _search(advance: Callable[[_Search, State], _Search], guess: State, most: in
     return jax.lax.while_loop(unfinished, step, _Search.from_guess(stop_gradient(guess)))
 
 
-def at_rest(flow: Flow, x: Array, guess: State, duration: Any, rtol: float) -> tuple[State, Array]:
+def at_rest(
+    flow: Flow, slope: Callable[[State], State], x: Array, guess: State, duration: Any, rtol: float
+) -> tuple[State, Array]:
     """The state at rest and a `SolveStatus`. The first stretch is as long as `duration`."""
     duration = stop_gradient(jnp.where(duration > 0, duration, 1).astype(x.dtype))
     flow = eqx.filter_closure_convert(flow, x, guess, duration)
@@ -107,7 +121,8 @@ def at_rest(flow: Flow, x: Array, guess: State, duration: Any, rtol: float) -> t
 
     def advance(search: _Search, y: State) -> _Search:
         later, status = still(fixed, y, duration * _GROWTH ** search.rounds.astype(x.dtype))
-        return search.after(later, status, 10 * rtol, _QUIET_STRETCHES, 1e-3 * rtol)
+        new = search.after(later, status, 10 * rtol, _QUIET_STRETCHES, 1e-3 * rtol)
+        return new.going_on((new.rounds < _MOST_STRETCHES) & _creeps(slope, new, rtol))
 
     found = _search(advance, guess, _MOST_STRETCHES)
     rounds = jnp.where(found.status == SolveStatus.OK, found.rounds, 0).astype(x.dtype)
@@ -115,7 +130,21 @@ def at_rest(flow: Flow, x: Array, guess: State, duration: Any, rtol: float) -> t
     # Where equilibria form a continuum, as after an epidemic, the path decides which is reached.
     along_path, _ = flow(x, guess, total)
     long = jnp.maximum(total, duration * jnp.finfo(x.dtype).eps ** -0.25)
-    return _fixed_point(flow, x, (long,), along_path, found.y), found.status
+    return _fixed_point(flow, x, (long,), _ROUNDS_AT_REST, along_path, found.y), found.status
+
+
+def _creeps(slope: Callable[[State], State], search: _Search, rtol: float) -> Array:
+    """Whether a slope is more than a negligible move of the states could cancel.
+
+    That shows a process which is too slow to have changed anything yet.
+    """
+    y, size = search.y, jnp.abs(search.y)
+    share = max(64 * float(jnp.finfo(y.dtype).eps), 1e-3 * rtol)
+    directions = 2 * np.cos(np.arange(1, 7)[:, None] * (1 + 2.4 * np.arange(len(y))))
+    moves = np.vstack([np.zeros(len(y)), directions]).astype(y.dtype)
+    moves = moves * (share * size + 10 * rtol * (search.scale - size))
+    slopes = stop_gradient(jax.vmap(slope)(y + moves))
+    return (jnp.abs(slopes[0]) > jnp.abs(slopes - slopes[0]).max(0)).any()
 
 
 def periodic(flow: Flow, x: Array, guess: State, rtol: float) -> tuple[State, Array]:
@@ -123,14 +152,18 @@ def periodic(flow: Flow, x: Array, guess: State, rtol: float) -> tuple[State, Ar
     flow = eqx.filter_closure_convert(flow, x, guess)
     still, fixed = _without_derivatives((flow, x))
 
+    def one_period(_: Any, before: tuple[State, Array]) -> tuple[State, Array]:
+        later, status = still(fixed, before[0])
+        return later, jnp.where(before[1] == SolveStatus.OK, status, before[1]).astype(jnp.int32)
+
     def advance(old: _Search, y: State) -> _Search:
         # If changes shrink by ρ a period, what remains is the last one over 1 − ρ.
         enough = jnp.minimum(1 - old.slowest, 1e-2) * rtol
-        later, status = still(fixed, y)
+        later, status = jax.lax.fori_loop(0, old.stride, one_period, (y, jnp.int32(SolveStatus.OK)))
         return _extrapolated(old, old.after(later, status, rtol, _QUIET_PERIODS, enough))
 
     found = _search(advance, guess, MOST_PERIODS)
-    return _fixed_point(flow, x, (), guess, found.y), found.status
+    return _fixed_point(flow, x, (), _ROUNDS_OF_A_PERIOD, guess, found.y), found.status
 
 
 def _extrapolated(old: _Search, new: _Search) -> _Search:
@@ -142,15 +175,21 @@ def _extrapolated(old: _Search, new: _Search) -> _Search:
     is_geometric = (abs(ratio - old.ratio) < 0.02 * gap) & (
         jnp.linalg.norm(step - ratio * before) < 0.02 * gap * size
     )
-    trusted = is_geometric & (ratio > 0) & (gap * _LONGEST_LEAP > 1) & (gap * size > 100 * eps)
+    stride = old.stride.astype(step.dtype)
+    is_resolved = gap * size > 100 * eps * stride**0.5
+    trusted = is_geometric & (ratio > 0) & (gap * _LONGEST_LEAP > stride) & is_resolved
+    # Small changes that keep their direction are no noise, and may add up to much.
+    drifts = (abs(gap) < 0.2) & (jnp.linalg.norm(step - ratio * before) < 0.3 * size)
+    lengthens = drifts & ~is_resolved & (old.stride < _LONGEST_STRIDE)
     y = new.y + new.step * ratio / gap
     leaps = trusted & (new.status == SolveStatus.UNSTEADY)
     return new._replace(
         y=jnp.where(leaps & (y * new.y >= 0), y, jnp.where(leaps, 0, new.y)),
-        step=jnp.where(leaps, 0, new.step),
+        step=jnp.where(leaps | lengthens, 0, new.step),
         ratio=ratio,
-        slowest=jnp.where(trusted, jnp.maximum(new.slowest, ratio), new.slowest),
-        quiet=jnp.where(leaps, 0, new.quiet),
+        slowest=jnp.where(trusted, jnp.maximum(new.slowest, 1 - gap / stride), new.slowest),
+        quiet=jnp.where(leaps | drifts, 0, new.quiet),
+        stride=jnp.where(lengthens, 2 * old.stride, old.stride),
     )
 
 
@@ -159,7 +198,9 @@ def _without_derivatives(tree: Any) -> Any:
 
 
 @eqx.filter_custom_jvp
-def _fixed_point(flow: Flow, x: Array, settings: tuple[Any, ...], start: State, y: State) -> State:
+def _fixed_point(
+    flow: Flow, x: Array, settings: tuple[Any, ...], rounds: int, start: State, y: State
+) -> State:
     """`y`, with the derivative that the implicit function theorem gives it.
 
     With M = ∂Φ/∂y and A = I − M, the change in y solves A dy = (∂Φ/∂x) dx. A conserved quantity
@@ -171,7 +212,7 @@ def _fixed_point(flow: Flow, x: Array, settings: tuple[Any, ...], start: State, 
 
 @_fixed_point.def_jvp
 def _(primals: Any, tangents: Any) -> tuple[State, State]:
-    (flow, x, settings, _, _), (flow_change, x_change, _, change, _) = primals, tangents
+    (flow, x, settings, rounds, _, _), (flow_change, x_change, _, _, change, _) = primals, tangents
     y = _fixed_point(*primals)
     change = jnp.zeros_like(y) if change is None else change
     identity = jnp.eye(len(y), dtype=y.dtype)
@@ -182,7 +223,8 @@ def _(primals: Any, tangents: Any) -> tuple[State, State]:
         _, push = eqx.filter_jvp(lambda flow, x: flow(x, y, *settings)[0], *moving)
     resolvent = jnp.linalg.inv(matrix + (1e-5 if y.dtype == jnp.float64 else 5e-4) * identity)
     inverse = matmul(matmul(matrix, resolvent), resolvent)
-    # Each round multiplies the bias from ε by about 2ε over the eigenvalue.
-    for _ in range(5):
-        change += matmul(inverse, (0 if push is None else push) - matmul(matrix, change))
-    return y, change
+    # The bias from ε is about 2ε over the eigenvalue, and each round squares it.
+    keep = identity - matmul(inverse, matrix)
+    for _ in range(rounds):
+        inverse, keep = inverse + matmul(keep, inverse), matmul(keep, keep)
+    return y, change + matmul(inverse, (0 if push is None else push) - matmul(matrix, change))
