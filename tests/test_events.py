@@ -51,6 +51,23 @@ def test_a_switch_at_a_time_in_x_keeps_its_place_among_the_others():
     np.testing.assert_allclose(ensemble.u[:, 0], [21, 11], rtol=1e-6)
 
 
+def test_a_switch_with_no_field_ends_a_step_at_a_time_in_x():
+    @jax.custom_jvp
+    def hidden(since):
+        return 100.0 * ((since > 0) & (since < 0.01))
+
+    hidden.defjvps(lambda change, value, since: 0 * change)
+    marks = uq.Switch(lambda x: x[0] + jnp.array([0, 0.01]))
+    model = uq.ODEModel(lambda t, y, x: hidden(t - x[0]), [1.0], [36.0], events=marks)
+    np.testing.assert_allclose(model([5.3]), 2, rtol=1e-3)
+
+
+def test_a_trigger_that_holds_only_for_an_instant_is_refused():
+    daily = uq.When(lambda t, y, x: (t % 24 == 0) & (y[0] < 1), lambda t, y, x: y + 1)
+    with pytest.raises(ValueError, match="tests t with `==`"):
+        uq.ODEModel(decay, [1.0], [48.0], events=daily)([0.2])
+
+
 def test_a_node_whose_times_are_impossible_is_flagged():
     model = uq.ODEModel(decay, [0.0], [4], events=uq.Infusion(lambda x: x[1], 2, 1.0))
     x = np.array([[0.2, 1], [0.2, -1], [0.2, 3]])

@@ -125,10 +125,48 @@ def test_a_smooth_field_has_nothing_to_hold():
         (lambda t: jnp.sin(np.pi * t / 24) ** 20_000, 24 * np.sqrt(2 / np.pi / 20_000.5)),
         (lambda t: jnp.argmin(jnp.abs(t - jnp.array([13.9, 14, 14.1]))) == 1, 0.1),
         (lambda t: t * jnp.exp(-1e3 * t), 1e-6),
+        (lambda t: (t - 7) * (t - 7.2) * (t - 17) > 0, 7.2),
     ],
 )
 def test_a_short_input_is_found_however_it_is_written(forcing, area):
     np.testing.assert_allclose(solve(lambda t, y, x: forcing(t), [area], 24), 2 * area, rtol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "is_on",
+    [
+        lambda since: jnp.maximum(since, 0) > 0,
+        pytest.param(lambda since: jnp.maximum(-since, 0) == 0, marks=slow),
+        pytest.param(lambda since: jnp.copysign(0.5, since) + 0.5, marks=slow),
+    ],
+)
+def test_a_lag_has_its_derivative_however_the_jump_is_written(is_on):
+    model = uq.ODEModel(lambda t, y, x: 1.0 * is_on(t - x[0]), [0.0], [5.0])
+    np.testing.assert_allclose(jax.jacfwd(model)(jnp.array([1.3])), -1, rtol=1e-5)
+
+
+def test_a_lagged_transit_input_fills_an_empty_state_in_traced_float32(float32):
+    def field(t, y, x):
+        return t * jax.scipy.stats.gamma.pdf(t, x[1], loc=x[0], scale=0.5)
+
+    model = uq.ODEModel(field, [0.0], [100.0])
+    mean, slopes = jax.value_and_grad(
+        lambda x: uq.push_forward(model, x[None], backend="fused").u.sum()
+    )(jnp.array([31.3, 3.0]))
+    np.testing.assert_allclose([mean, *slopes], [32.8, 1, 0.5], rtol=5e-4)
+
+
+@slow
+def test_weibull_absorption_after_a_lag(float32):
+    def field(t, y, x):
+        return -jnp.where(t > x[2], x[1] / x[0] * ((t - x[2]) / x[0]) ** (x[1] - 1), 0) * y
+
+    def exact(x):
+        return np.exp(-(((ts - x[2]) / x[0]) ** x[1])).sum()
+
+    ts, x = np.array([1.0, 4, 13, 36]), np.array([8.0, 1.5, 0.4])
+    found = jax.grad(lambda x: uq.ODEModel(field, [1.0], ts)(x).sum())(jnp.array(x))
+    np.testing.assert_allclose(found, differences(exact, x), rtol=2e-4)
 
 
 def test_a_pulse_is_found_where_a_state_keeps_the_time():

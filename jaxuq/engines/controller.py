@@ -54,7 +54,8 @@ class Advice(NamedTuple):
     `trial` is the state before any transition, and `error` a second estimate of the step's error.
     A finite `retry` rejects the step for one that long. The rest holds if the step is accepted: the
     new `peak` and `status`, the `limit` of the next step, the `shift` to subtract from the time,
-    and the step size to `restart` from. A step that is `excused` needs no error estimate.
+    and the step size to `restart` from. A step that is `excused` needs no error estimate, and an
+    error may exceed the tolerance by the `noise` that no step could avoid.
     """
 
     trial: State
@@ -66,6 +67,7 @@ class Advice(NamedTuple):
     restart: Array | None = None
     error: State | None = None
     excused: Array | None = None
+    noise: State | None = None
 
 
 class Progress(NamedTuple):
@@ -192,7 +194,10 @@ class Controller(diffrax.AbstractStepSizeController):
         running, size = self.unfinished(progress), jnp.maximum(jnp.abs(y), jnp.abs(trial))
         peak = jnp.maximum(progress.peak, size)
         is_new = self.tolerances.is_brief(h, progress.elapsed, self.length) & (progress.peak == 0)
-        weights = jnp.where(is_new, 0, 1 / self._allowance(size, peak, progress.floors))
+        allowed = self._allowance(size, peak, progress.floors)
+        if advice is not None and advice.noise is not None:
+            allowed += jnp.tile(advice.noise, 1 + self.probed)
+        weights = jnp.where(is_new, 0, 1 / allowed)
         # Adding 0 y turns an infinite state, whose weight is zero, into a rejection.
         squared = _squared_norm(estimate.error + 0 * trial, weights) / (len(y) // (1 + self.probed))
         if advice is not None and advice.error is not None:

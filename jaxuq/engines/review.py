@@ -21,7 +21,7 @@ from jaxuq.engines.switching.mode import Mode
 from jaxuq.engines.switching.transition import Transition, first_mode, transition
 from jaxuq.engines.system import Dynamics, Segment, State, System
 from jaxuq.engines.tolerances import Tolerances
-from jaxuq.engines.traps import forcing_error, keep_sign, run_dry
+from jaxuq.engines.traps import forcing_error, keep_sign, noise_of_time, run_dry
 
 # If the forcing may be narrow, a solve takes at least this many steps.
 FEWEST_FORCED_STEPS = 64
@@ -109,6 +109,8 @@ def review(
     advice = Advice(stop_gradient(trial), peak, zero, retry, limit, excused=excused)
     if system.survey.has_narrow_forcing:
         advice = advice._replace(error=forcing_error(dynamics, t0, t1, y))
+    if system.survey.is_forced and y.dtype == jnp.float32:
+        advice = advice._replace(noise=noise_of_time(dynamics, t0, t1, y))
     if mode is None:
         return Reviewed(trial, None, restarts, advice)
 

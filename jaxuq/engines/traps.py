@@ -31,6 +31,17 @@ def forcing_error(dynamics: Dynamics, t0: Array, t1: Array, y: State) -> State:
     return jnp.where(bend > 0.5 * jnp.abs(last - first), _TAIL_ERROR * (t1 - t0) * bend, 0)
 
 
+def noise_of_time(dynamics: Dynamics, t0: Array, t1: Array, y: State) -> State:
+    """The error that the rounding of t puts into a step, which a shorter one would not avoid.
+
+    It exceeds the tolerance where an input such as (t − lag)³ starts to fill an empty state.
+    """
+    dynamics, t0, t1, y = stop_gradient((dynamics, t0, t1, y))
+    change = jnp.abs(dynamics.field(t1, y) - dynamics.field(t0, y))
+    rounding = jnp.finfo(y.dtype).eps / 4 * jnp.abs(dynamics.segment.start + t1)
+    return jnp.where(jnp.isfinite(change), rounding * change, 0)
+
+
 def keep_sign(
     dynamics: Dynamics,
     tolerances: Tolerances,

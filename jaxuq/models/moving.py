@@ -41,10 +41,14 @@ class Moving(NamedTuple):
 
     @property
     def reacts(self) -> bool:
-        return bool(self._of(Bolus | When))
+        return bool(self._of(Bolus | When) or self._marks())
 
     def _of(self, kind: Any) -> list[Any]:
         return [event for event in self.schedule.moving if isinstance(event, kind)]
+
+    def _marks(self) -> list[Switch]:
+        """A switch with no field is counted as a bolus is, which is what ends a step there."""
+        return [switch for switch in self._of(Switch) if not changes_field(switch)]
 
     def regime(self, fixed: Array, t: Array) -> Array:
         """The number of the field that holds at t."""
@@ -78,6 +82,7 @@ class Moving(NamedTuple):
         for dose in self._of(Bolus):
             (times,) = times_at(dose, self.x)
             counts.append(_so_far(dose, times, t, before) - self._to_come(dose, times, t, before))
+        counts += [(t >= times_at(mark, self.x)[0]).astype(t.dtype) for mark in self._marks()]
         return jnp.concatenate(counts)
 
     def triggers(self, t: Array, y: Array) -> Array:
@@ -101,7 +106,8 @@ class Moving(NamedTuple):
             sizes = size_at(dose, self.x, times_at(dose, self.x)[0])
             own = slice(first, first := first + sizes.size)
             y = y.at[self.layout.position(dose.state)].add(((new[own] - old[own]) * sizes).sum())
-        for place, event in enumerate(self._of(When), first):
+        whens = self._of(When)
+        for place, event in enumerate(whens, len(new) - len(whens)):
             state = event.then(t, self.layout.unravel(y), self.x)
             y = jnp.where(new[place] > old[place], self.layout.ravel(state, "`then`", y.dtype), y)
         return y

@@ -83,6 +83,8 @@ def locate(
     h, slack = t1 - t0, slack_at(dynamics.segment, rtol, t1)
     (start, first), (end, last) = _look(dynamics, t0, y), _look(dynamics, t1, trial)
     limit, unresolved = until_timed(dynamics, rtol, t1, end), False
+    if dynamics.system.survey.curved.any():
+        unresolved = (dynamics.system.survey.curved & _doubles_back(start, end, h, slack)).any()
     if (slides := dynamics.mode.slides) is not None:
         free = ~(slides.flips != 0).any(0)
         start = _with_weights(start._replace(rates=free * start.rates), slides.active, rtol, *first)
@@ -90,7 +92,7 @@ def locate(
         error = jnp.abs(last[0] - first[0] - h * (first[1] + last[1]) / 2)
         change = h * jnp.maximum(jnp.abs(first[1]), jnp.abs(last[1]))
         too_long = (error > _ERROR_OF_WEIGHT) | (change > _MOST_CHANGE_OF_WEIGHT)
-        unresolved = (slides.active & too_long).any()
+        unresolved |= (slides.active & too_long).any()
         limit = jnp.where(slides.active.any(), jnp.minimum(limit, _GROWTH_WHILE_SLIDING * h), limit)
 
     late = end.stale & ~(-end.margins <= end.blur(slack))
@@ -143,6 +145,21 @@ def _crossing(start: Watch, end: Watch, h: Array, slack: Array) -> Array:
     # In a stiff solve the rates may be mostly error, and then the chord makes sure of progress.
     s = jnp.maximum(s, -a / (b + c) / 4)
     return jnp.where(s > 0, jnp.minimum(1 - s, 1 - jnp.finfo(h.dtype).eps), 0.5)
+
+
+def _doubles_back(start: Watch, end: Watch, h: Array, slack: Array) -> Array:
+    """Whether the cubic through each margin and its rates turns twice, which neither end shows.
+
+    Error control keeps a step from being that long for a state, but knows nothing of a function of
+    t that is only compared.
+    """
+    a, b = h * jnp.abs(start.rates), h * jnp.abs(end.rates)
+    rounding = 8 * jnp.finfo(h.dtype).eps * jnp.abs(start.margins) + end.blur(slack)
+    rise = jnp.sign(end.rates) * (end.margins - start.margins) + rounding
+    # The cubic is monotonic unless 3 rise < a + b − √(ab).
+    turns = 3.03 * rise < a + b - jnp.sqrt(a * b)
+    is_near = jnp.minimum(start.margins, end.margins) < a + b
+    return (start.rates * end.rates > 0) & turns & is_near
 
 
 def _dip(start: Watch, end: Watch, h: Array, slack: Array) -> Array:

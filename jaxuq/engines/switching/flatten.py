@@ -14,7 +14,7 @@ from jaxuq.engines.jaxprs import primitives
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2")
 # These functions of `jax.numpy` stay whole, since each is one switch and its parts are several.
-_WHOLE = ("searchsorted", "remainder", "floor_divide")
+_WHOLE = ("searchsorted", "remainder", "floor_divide", "signbit")
 # These are continuous. A wide layer of them is left to error control, which is much quicker.
 _ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "selu", "celu", "hard_tanh")
 _WIDEST_ACTIVATION, _LONGEST_LOOP = 8, 512

@@ -49,6 +49,8 @@ def kind_of(line: Line, operands: Sequence[Dependence], flat: Flat) -> Kind | No
     if name in ("lt", "le", "gt", "ge"):
         sign = 1 if name in ("gt", "ge") else -1
         return _threshold(Effect.JUMP, plain, lambda a, b: sign * (a - b), lambda n, *_: n > 0)
+    if name == "signbit":
+        return _threshold(Effect.JUMP, lambda a: a < 0, jnp.negative, lambda n, _: n > 0)
     if name in ("max", "min"):
         return _extremum(1 if name == "max" else -1, plain)
     if name == "abs":

@@ -29,6 +29,9 @@ Switches = Float[Array, " switches"]
 MOST_KINKS_IN_STATE, MOST_TURNS = 32, 256
 
 _ROOTS = ("pow", "sqrt", "cbrt")
+_STARTS_STEEPLY = (*_ROOTS, *LOGARITHMS, "exp", "exp2", "expm1")
+_FLAT_ON_ONE_SIDE = ("max", "min", "clamp", "reduce_max", "reduce_min")
+_KEEP_FALSE = ("and", "convert_element_type", "reshape", "broadcast_in_dim", "concatenate", "stack")
 _PARTLY_DEFINED = (*_ROOTS, *LOGARITHMS, "rsqrt", "log1p", "asin", "acos", "acosh", "atanh")
 
 
@@ -65,6 +68,7 @@ class FieldSurvey:
         given = {regime: Dependence(stepwise=True), t: Dependence(Time.AFFINE)}
         self._of = of = dependences(flat, given | {y: Dependence(state=InState.LINEAR)})
         self._sites = self._find_sites()
+        _refuse_instants(flat, of)
         self.has_signals = len(flat.outputs) > 1
         self.switches = bool(self._sites) or self.has_signals
 
@@ -73,8 +77,9 @@ class FieldSurvey:
         names = {place: line.name for place, line in lines.items()}
         argument = {place: joined([of[i] for i in line.inputs]) for place, line in lines.items()}
         self.is_linear = slope.state != InState.NONLINEAR
+        self.is_forced = slope.time != Time.NONE
         self.has_narrow_forcing = slope.time == Time.NARROW
-        self.has_transients = any(names[p].startswith("exp") and argument[p].time for p in lines)
+        self.has_transients = any(names[p] in _STARTS_STEEPLY and argument[p].time for p in lines)
         self.saturates = _is_steep_near_zero(lines.values(), of, (*_ROOTS, "exp", *LOGARITHMS))
         self.has_roots = any(names[p] in _ROOTS and of[lines[p].inputs[0]].state for p in lines)
         self._has_domain = any(names[p] in _PARTLY_DEFINED and argument[p].moves for p in lines)
@@ -90,6 +95,7 @@ class FieldSurvey:
         self.kinks = self._mask(lambda _, site: site.kind.effect is Effect.KINK)
         self.on_state = self._mask(lambda _, site: site.argument.state)
         self.timed = ~self.on_state & self._mask(lambda _, s: s.argument.time == Time.AFFINE)
+        self.curved = ~self.on_state & self._mask(lambda _, s: s.argument.time > Time.AFFINE)
         self.in_triggers = self._mask(lambda place, _: place in in_triggers)
         in_slope = self._upstream(flat.outputs[:1])
         self.may_slide = self.jumps & self.on_state & self._mask(lambda place, _: place in in_slope)
@@ -131,8 +137,19 @@ class FieldSurvey:
                 line.name not in ("add", "sub", "mul", "concatenate", "stack", "select_n")
             )
 
+        def equates(place: int) -> bool:
+            line = flat.lines[place]
+            return line.name in ("eq", "ne") and len(set(line.inputs)) == 2
+
         def before(places: Iterable[int]) -> set[int]:
             return self._upstream(number for p in places for number in flat.lines[p].inputs)
+
+        # In `maximum(t - lag, 0) > 0` the comparison's margin is flat, so the bend times the jump.
+        jumps = [p for p, site in sites.items() if site.kind.effect is Effect.JUMP]
+        for place in before(jumps + list(filter(equates, live))) & sites.keys():
+            if flat.lines[place].name in _FLAT_ON_ONE_SIDE:
+                kind = sites[place].kind._replace(effect=Effect.JUMP)
+                sites[place] = sites[place]._replace(kind=kind)
 
         # A turning point matters only if a switch, or a function that can make a pulse, follows it.
         in_time = {place for place in turns if not sites[place].argument.state}
@@ -196,6 +213,22 @@ class FieldSurvey:
             return Evaluation(results, jnp.ones(1, dtype), jnp.zeros(1, dtype), jnp.zeros(1, bool))
         parts = (jnp.concatenate([a.ravel() for a in part]) for part in (margins, used, stale))
         return Evaluation(results, *parts)
+
+
+def _refuse_instants(flat: Flat, of: list[Dependence]) -> None:
+    """A trigger such as `t == 5` is true for no length of time, so no step would see it."""
+    required = set(flat.outputs[2:])
+    for line in reversed(flat.lines):
+        if required.isdisjoint(line.outputs):
+            continue
+        argument = joined([of[number] for number in line.inputs])
+        if line.name == "eq" and argument.time and not argument.state:
+            raise ValueError(
+                "`trigger` tests t with `==`, which holds only for an instant. Write a condition "
+                "that turns true there, such as `t >= 5`, or `t % 24 < 12` for once a day."
+            )
+        if line.name in _KEEP_FALSE:
+            required.update(line.inputs)
 
 
 def _is_steep_near_zero(lines: Iterable[Any], of: list[Dependence], names: Sequence[str]) -> bool:
