@@ -1,6 +1,5 @@
 """Fields with jumps, saturation and pulses: every good node is right, and so is its derivative."""
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 from switching_cases import FAMILIES
 
 import jaxuq as uq
-from jaxuq.engines import lockstep
+from jaxuq.models.ode import _task
 
 slow = pytest.mark.slow
 
@@ -52,6 +51,14 @@ def test_generated_fields_on_diffrax(name, float32):
 
 def test_diffrax_locates_events_too():
     check("firing", 5, 8, precisions=[True], backend="diffrax")
+
+
+def test_the_state_and_the_time_agree_on_whether_a_step_was_taken(float32):
+    """Some of these rows have an error within rounding of the tolerance."""
+    x = np.linspace(-2, 0.5, 50_000, dtype=np.float32)
+    model = uq.ODEModel(lambda t, y, x: x * y**2, 1, [0.5, 1])
+    ensemble = uq.push_forward(model, x, backend="diffrax")
+    np.testing.assert_allclose(ensemble.u, 1 / (1 - np.outer(x, [0.5, 1])), rtol=1e-4)
 
 
 def differences(function, x):
@@ -106,11 +113,8 @@ def test_a_smooth_field_has_nothing_to_hold():
     def field(t, y, x):
         return jnp.where(x[0] > 0, jnp.sin(t), 0) - jax.nn.softplus(x[0]) * y
 
-    model = uq.ODEModel(field, [1.0], [1.0], solver=diffrax.Tsit5())
-    program = jax.jit(lambda x: uq.push_forward(model, x, backend="diffrax").u).trace(
-        np.ones((2, 1))
-    )
-    assert lockstep._anywhere.name not in str(program.jaxpr)
+    system = _task(uq.ODEModel(field, [1.0], [1.0]), jax.ShapeDtypeStruct((1,), float)).system
+    assert not system.is_reviewed and not system.watches_floor
 
 
 @pytest.mark.parametrize(

@@ -206,12 +206,17 @@ class Controller(diffrax.AbstractStepSizeController):
             squared = jnp.where(advice.excused > 0, 0, squared)
         stepping = running & jnp.logical_not(_is_pending(progress))
         squared = jnp.where(_is_pending(progress), 0, squared)
-        accepted, shortened = running & (squared <= 1), last
 
-        # XLA vectorises the logarithm in float32 only, and a step size needs no more.
-        power = jnp.log(squared.astype(jnp.float32)) * (-0.5 / self.scheme.error_order)
-        factor = jnp.clip(SAFETY * jnp.exp(power), SHRINK, GROW).astype(h.dtype)
-        next_h = h * jnp.where(jnp.isnan(squared), SHRINK, factor)
+        def decide() -> tuple[Array, Array]:
+            # XLA vectorises the logarithm in float32 only, and a step size needs no more.
+            power = jnp.log(squared.astype(jnp.float32)) * (-0.5 / self.scheme.error_order)
+            factor = jnp.clip(SAFETY * jnp.exp(power), SHRINK, GROW).astype(h.dtype)
+            return squared <= 1, jnp.where(jnp.isnan(squared), SHRINK, factor)
+
+        # XLA may compute a value again for each use, with other rounding. The state could then take
+        # a step that the time does not. What comes out of a branch is computed only once.
+        accepted, factor = where_needed(running, decide, (jnp.zeros((), bool), jnp.ones_like(h)))
+        next_h, shortened = h * factor, last
         if progress.limit is not None:
             shortened |= progress.limit < progress.h
         # A step that was cut short says little about the next one.

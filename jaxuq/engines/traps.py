@@ -14,6 +14,8 @@ from jaxuq.engines.tolerances import Tolerances
 
 # Each round drops the states that do not grow, and so removes one link of a decaying chain.
 _ROUNDS_AT_UNDERFLOW = 2
+# Growth by less than this share, over all the time that is left, magnifies no error.
+_LEAST_GROWTH = 0.1
 _TAIL_ERROR = 2e-4
 _MOST_FALL = 8
 
@@ -112,14 +114,14 @@ def watch_floor(dynamics: Dynamics, tolerances: Tolerances, progress: Any, y: St
             return floors, no
 
         def growing(among: Any) -> Array:
-            return among & (linear(jnp.where(among, size + tolerances.underflow(y.dtype), 0)) > 0)
+            sizes = jnp.where(among, size + tolerances.underflow(y.dtype), 0)
+            return among & (linear(sizes) * dynamics.segment.time_left > _LEAST_GROWTH * sizes)
 
         def still_growing() -> Array:
             among = growing(grows)
-            followed = ~deep & (among & ~is_lost).any()
             for _ in range(_ROUNDS_AT_UNDERFLOW):
                 among = growing(among)
-            return followed | (among & is_lost).any()
+            return (among & (is_lost | ~deep)).any()
 
         # Growth that lasts must be fed by states that grow too.
         grows = closed & growing(sunk)
