@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint docs notebooks bench
+.PHONY: demo test test-manual test-slow lint docs notebooks bench
 
 demo: .venv/.base
 	$(BIN)/python -m jaxuq
 
 test: .venv/.test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+# The code on the manual's pages, apart from those that `make test` runs.
+test-manual: .venv/.test
+	$(BIN)/python -m pytest -m slow -n 2 tests/test_docs.py
 
 test-slow: .venv/.test
 	$(BIN)/python -m pytest -m slow

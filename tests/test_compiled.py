@@ -33,6 +33,7 @@ def test_static_arguments_by_position_or_by_name():
 
 
 @on_linux
+@pytest.mark.slow
 def test_the_least_recently_used_programs_give_back_their_mappings(monkeypatch, compilations):
     monkeypatch.setattr(_compiled, "_store", type(_compiled._store)())
     monkeypatch.setattr(_compiled, "MAX_EQUATIONS", 300)

@@ -54,6 +54,7 @@ def test_hellinger_bounds_total_variation(ensemble, key):
         assert 0 <= distance**2 <= variation <= min(1, math.sqrt(2) * distance)
 
 
+@pytest.mark.slow
 def test_the_standard_error_matches_the_scatter(key):
     a, b = uq.Ball(2, 3), uq.Box([-3, -3], 3)
     for distance in (uq.hellinger, uq.total_variation):

@@ -34,12 +34,13 @@ def run(name, code, folder):
     namespace = {"__name__": "__main__"}
     for index, block in enumerate(code):
         exec(compile(block, f"{name}, block {index + 1}", "exec"), namespace)
+    jax.config.update("jax_enable_x64", False)
     return len(code)
 
 
 def case(page):
-    # Compiling the recipes' training step takes as long as several other pages.
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "recipes"))
+    is_quick = page.stem in ("README", "tutorial")
+    return pytest.param(page, id=page.name, marks=[] if is_quick else [pytest.mark.slow])
 
 
 @pytest.mark.parametrize("page", [*map(case, filter(blocks, PAGES))])

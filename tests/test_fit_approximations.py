@@ -23,6 +23,7 @@ def test_sgd_on_fresh_batches_improves_on_its_pilot(key):
     assert error < min(0.01, pilot_error / 4)
 
 
+@pytest.mark.slow
 def test_sgd_that_cannot_settle_is_an_error(key):
     with pytest.raises(uq.FitError, match="did not converge"):
         uq.fit_stochastic(

@@ -47,6 +47,7 @@ def test_monte_carlo_error_of_a_density_is_the_norm_of_its_influence(monkeypatch
     np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_range_of_an_expectation_equals_cvxpys():
     ensemble, y = decay_case()
     found = uq.expectation_range(uq.fit_moments(ensemble, y, sigma=0.02), lambda x: x**2)
@@ -109,6 +110,7 @@ def test_refining_keeps_the_problem_and_meets_a_tolerance(key):
     assert (uq.monte_carlo_error(rough) > 0.005 * rough.std()).any()
 
 
+@pytest.mark.slow
 def test_refining_keeps_the_lam_of_a_target_ess(key):
     rough = uq.fit_moments(*decay_case(), lam=uq.TargetESS(150))
     fit = uq.refine(rough, key=key, ess=1000, max_solves=4096)
@@ -126,6 +128,7 @@ def test_doubts_are_the_printed_warnings():
         assert fit.doubts == tuple(line[2:] for line in str(fit).split("\n") if line[:1] == "*")
 
 
+@pytest.mark.slow
 def test_a_replicate_that_runs_out_of_digits_takes_a_larger_lam(key, monkeypatch):
     solve = Fitter.__call__
 

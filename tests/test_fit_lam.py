@@ -63,6 +63,7 @@ def test_a_target_effective_sample_size():
     assert uq.fit_moments(ensemble, y, lam=uq.TargetESS(1e4)).lam == np.inf
 
 
+@pytest.mark.slow
 def test_the_path_and_cross_validation_match_separate_fits():
     ensemble, y = decay_case(noise=0.02)
     path = uq.lam_path(ensemble, y, sigma=0.02)

@@ -45,6 +45,7 @@ def test_gradients_match_finite_differences(options):
     assert_gradient_matches_differences(lambda a: statistic(a, **options), arguments)
 
 
+@pytest.mark.slow
 def test_gradients_follow_the_chosen_lam():
     assert_gradient_matches_differences(statistic, ARGUMENTS | {"sigma": 2 * SIGMA["sigma"]}, 1e-5)
 
@@ -63,6 +64,7 @@ def test_second_derivatives_in_mixed_modes():
     np.testing.assert_allclose(both(Y)[1], expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradients_are_finite_with_failed_nodes_and_at_the_prior_mean():
     broken = jnp.zeros_like(ENSEMBLE.u).at[:5].set(jnp.nan)
     x = ENSEMBLE.x.at[0].set(jnp.nan)
@@ -80,6 +82,7 @@ def test_gradients_are_finite_with_failed_nodes_and_at_the_prior_mean():
         assert not gradients["u"][:5].any()
 
 
+@pytest.mark.slow
 def test_under_vmap_each_problem_has_its_own_status():
     ys, lams = np.stack([Y, Y + 5, Y * np.nan, Y]), np.array([1e-2, 0, 1e-2, -1])
     fits = jax.vmap(lambda y, lam: uq.fit_moments(ENSEMBLE, y, lam=lam, throw=False))(ys, lams)

@@ -46,6 +46,7 @@ def in_x64(function, ensemble, *data, **options):
         return function(double, *data, **options)
 
 
+@pytest.mark.slow
 def test_every_fit_is_the_float64_fit(ensemble):
     for seed in range(10):
         summary = study(seed, (30, 300, 1000)[seed % 3])
@@ -57,6 +58,7 @@ def test_every_fit_is_the_float64_fit(ensemble):
     assert not jax.config.read("jax_enable_x64")
 
 
+@pytest.mark.slow
 def test_rounding_passes_neither_for_a_fit_nor_for_bad_data(ensemble):
     for seed in range(12):
         fit = uq.fit_moments(ensemble, study(seed, (100, 300, 1000)[seed % 3]), reference="prior")

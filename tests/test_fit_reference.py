@@ -80,6 +80,7 @@ def test_inputs_that_the_data_ignore_keep_their_prior_and_cost_few_nodes(key, fl
     assert fit.ess > 300 and fit.weights.dtype == np.float32
 
 
+@pytest.mark.slow
 def test_a_reference_that_fails_its_test_is_reweighted(ensemble):
     rng = np.random.default_rng(0)
     x = TYPICAL * np.exp(0.1 * rng.normal(size=(5000, 2)))
@@ -116,6 +117,7 @@ def test_the_monte_carlo_error_is_the_scatter_between_sets_of_nodes():
     assert np.all(np.abs(np.log(uq.monte_carlo_error(fit(0)) / scatter)) < np.log(2))
 
 
+@pytest.mark.slow
 def test_refining_learns_the_reference_again(ensemble, key):
     narrow = np.array([0.03, 0.03])
     data = studies.as_means(readings(20_000, narrow), relative_noise=0.05)
@@ -141,6 +143,7 @@ def test_a_batch_of_summaries_is_its_members():
         uq.Summary(data.mean, data.sd[:2], 200)
 
 
+@pytest.mark.slow
 def test_the_training_loss_of_a_batch_is_least_at_the_true_model():
     loss = jax.jit(jax.value_and_grad(lambda b: shifted(b, batch()).training_loss.mean()))
     falling, level, rising = (loss(baseline)[1] for baseline in (0.05, 0.1, 0.15))

@@ -21,6 +21,7 @@ def test_every_optimiser_reaches_the_same_density(solver):
         assert distance(fit, uq.fit_moments(*CASE, lam=lam).weights) < 1e-7
 
 
+@pytest.mark.slow
 def test_a_schedule_runs_on_through_refreshes_and_rounds_and_serves_refits(key):
     counts = []
 

@@ -119,6 +119,7 @@ def test_covariance_of_inputs_gives_the_normal_law(key):
     assert fit.labels[3] == "cov[0, 1]"
 
 
+@pytest.mark.slow
 def test_moment_cost_and_its_gradient(key):
     # On [0, 1] the cost of a mean v > 2/3 is that of a ramp, 2 / (9 (1 - v)).
     ensemble = uq.push_forward(lambda x: x, uq.Box(0, 1), 4096, key=key)

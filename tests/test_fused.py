@@ -145,7 +145,7 @@ def assert_same(found, expected, rtol=1e-9):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, *range(4, 40)))]
+    "seed", [3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 1, 2, *range(4, 40)))]
 )
 def test_generated_fields_agree_with_the_diffrax_path(seed):
     model, x = generated(seed, uq.Rodas5P() if seed % 2 else diffrax.Tsit5())
@@ -284,6 +284,7 @@ def test_float32(float32, solver):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize(("name", "needs"), [("haswell", "avx2"), ("x86-64", "sse2")])
+@pytest.mark.slow
 def test_processors_with_narrower_registers(name, needs, monkeypatch):
     import llvmlite.binding as llvm
 
@@ -430,6 +431,7 @@ for _ in range(150):
 """
 
 
+@pytest.mark.slow
 def test_processes_that_write_at_once_never_see_half_a_kernel():
     writers = [subprocess.Popen([sys.executable, "-c", WRITER, cache.__file__, c]) for c in "abc"]
     assert [writer.wait() for writer in writers] == [0, 0, 0]

@@ -38,6 +38,7 @@ def test_both_modes_and_their_nestings_match_a_closed_form():
         np.testing.assert_allclose(ours, theirs, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_derivatives_are_right_at_a_steady_state_stiff_or_not():
     """There the solution alone would allow steps of any length."""
 
@@ -51,6 +52,7 @@ def test_derivatives_are_right_at_a_steady_state_stiff_or_not():
     )
 
 
+@pytest.mark.slow
 def test_a_closed_over_value_has_its_gradient_despite_stiff_and_failed_rows():
     def mean(forcing):
         def field(t, y, x):

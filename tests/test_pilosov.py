@@ -12,6 +12,7 @@ def test_the_maps_have_the_stated_skewness_and_keep_volumes():
     np.testing.assert_allclose(uq.scaling(matrices), 1)
 
 
+@pytest.mark.slow
 def test_one_size_of_every_published_column(key):
     ratios = [
         skewed_maps.study(column.matrix, key, [1600], 30, 2**14).mean() / column.published[3]
@@ -42,6 +43,7 @@ def test_every_published_entry():
     assert np.mean(ratios) == pytest.approx(1, abs=0.04)
 
 
+@pytest.mark.slow
 def test_the_rod(key):
     ensemble = uq.push_forward(heat_rod.model(), heat_rod.prior(), 1024, key=key)
     J = uq.jacobians(ensemble)

@@ -319,6 +319,7 @@ def test_a_study_of_an_ode_in_arms_is_recovered(float32):
     assert covers(table, "typical", TYPICAL) and covers(table, "spread", SPREAD)
 
 
+@pytest.mark.slow
 def test_intervals_cover_as_often_as_they_say(float32):
     problem = studies.two_compartments()
     cases = [

@@ -53,6 +53,7 @@ def test_published_quantiles_of_a_wide_population_that_starts_at_zero():
     assert found.table().spread["V"] == pytest.approx(1, rel=0.05)
 
 
+@pytest.mark.slow
 def test_heavy_tails_are_no_subpopulation_but_a_minority_of_30_subjects_is():
     assert fit(table_of(readings(2000, [1.0, 0.7], seed=2))).components == 1
     found = fit(table_of(readings(100, 0.25, slow_share=0.3)))
@@ -68,6 +69,7 @@ def test_tied_readings_make_one_edge_and_count_half_above_it():
     assert data.with_fractions(np.array([0]), np.array([2.0])).target[-1] == pytest.approx(0.5)
 
 
+@pytest.mark.slow
 def test_draws_and_densities_leave_out_where_the_model_fails(key):
     values = readings(500, [0.3, 0])
     data = as_means(values[values[:, -1] > 0.05], relative_noise=0.1)

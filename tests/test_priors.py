@@ -153,6 +153,7 @@ def test_a_number_fixes_an_input(make, density, key):
     assert np.isfinite(prior.unit_log_prob(unit)).all()
 
 
+@pytest.mark.slow
 def test_a_fit_with_a_fixed_input_is_the_fit_without_it(key, tmp_path):
     """The tilt of a uniform law to mean 0.6, with least ∫p², is p(a) = 0.4 + 1.2 a."""
     prior = uq.Product(a=uq.Box(0, 1), b=4.0)

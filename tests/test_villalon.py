@@ -10,6 +10,7 @@ import jaxuq as uq
 from jaxuq.problems import flow, oscillator
 
 
+@pytest.mark.slow
 def test_all_of_table_1(key):
     model, worst = oscillator.model(), 0.0
     y, ensembles = model(oscillator.TRUTH), {}
