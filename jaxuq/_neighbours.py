@@ -219,7 +219,8 @@ class _Leaves(NamedTuple):
 
         gaps, none = jnp.sum(jnp.maximum(outside, 0) ** 2, 2), jnp.zeros(len(queries), jnp.int32)
         start = gaps, jnp.full_like(gaps[:, 0], jnp.inf), none, none[0]
-        return jax.lax.while_loop(lambda s: jnp.any(s[0].min(1) < s[1]), visit, start)[2:]
+        found = jax.lax.while_loop(lambda s: jnp.any(s[0].min(1) < s[1]), visit, start)
+        return found[2], found[3]
 
 
 def _settle_by_leaves(

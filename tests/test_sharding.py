@@ -9,7 +9,7 @@ import pytest
 SCRIPT = Path(__file__).with_name("sharded_run.py")
 
 
-@pytest.mark.parametrize("processes", [1, 2])
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_four_devices_match_one(processes):
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))

@@ -17,7 +17,7 @@ _ROUNDS_AT_UNDERFLOW = 2
 # Growth by less than this share, over all the time that is left, magnifies no error.
 _LEAST_GROWTH = 0.1
 _TAIL_ERROR = 2e-4
-_MOST_FALL = 8
+_MOST_FALL = 2.5
 
 
 def forcing_error(dynamics: Dynamics, t0: Array, t1: Array, y: State) -> State:
@@ -72,7 +72,7 @@ def keep_sign(
     allowed = tolerances.relative(size, jnp.maximum(peak, jnp.abs(deficit))) + tolerances.atol
     far = wrong & ~is_new & (deficit > allowed)
     far |= (trial > 0) & (_MOST_FALL * trial < y) & (size > 1e3 * allowed)
-    share = jnp.where(far, jnp.maximum(0.8 * size / (size + deficit), 0.1), jnp.inf)
+    share = jnp.where(far, jnp.maximum(0.55 * size / (size + deficit), 0.1), jnp.inf)
     shorter = stop_gradient(jnp.minimum(share.min(), 0.8) * h)
     return jnp.where(wrong, 0, trial), jnp.where(far.any(), shorter, jnp.inf)
 

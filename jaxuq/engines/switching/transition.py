@@ -73,8 +73,8 @@ def transition(dynamics: Dynamics, rtol: Any, elapsed: Array, y: State) -> Trans
     if slides is not None:
         new = new._replace(slides=_released(slides, weights, old, settled, fired, new.held != held))
 
-    after, *point = stop_gradient((dynamics._replace(mode=new), t, y))
-    fresh = watch(after, *point, after.motion(*point)[0])
+    after, now, state = stop_gradient((dynamics._replace(mode=new), t, y))
+    fresh = watch(after, now, state, after.motion(now, state)[0])
     pending = fresh.stale.any()
     # The solution is stuck on a threshold if the switch that would undo the lead is on its way
     # back.
