@@ -17,8 +17,11 @@ PAGE = Path(__file__).parents[1] / "docs" / "timings.md"
 
 def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    details = cpuinfo.read_text() if cpuinfo.exists() else ""
+    model = re.search(r"model name\s*: (.*)", details)
     hardware = f"{os.cpu_count()} cores of {model[1] if model else platform.machine()}"
+    # The fused kernel's speed follows the width of the vector registers.
+    hardware += " (AVX-512)" if "avx512dq" in details else " (AVX2)" if "avx2" in details else ""
     if jax.default_backend() != "cpu":
         hardware = f"{jax.devices()[0].device_kind} and {hardware}"
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "diffrax", "scipy"))

@@ -30,7 +30,7 @@ _SPARE_STACK_BYTES = 2**18
 _FIRST_ROOM = 2**16
 
 # A longer program takes too long to compile for more than one register of samples.
-_MOST_TO_WIDEN = 7000
+_MOST_TO_WIDEN, _MOST_PLAIN_TO_WIDEN = 7000, 1900
 
 _SIGNATURE = ctypes.CFUNCTYPE(
     None, *[ctypes.c_void_p] * 4, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
@@ -57,7 +57,10 @@ class CpuKernel:
         # That holds most of all for a linear solve.
         size = len(listing.instructions)
         is_small = size - listing.rare < (2500 if listing.has_solves else 850)
-        registers = 1 if size > _MOST_TO_WIDEN else 4 if is_small else 2
+        # Explicit steps with no derivatives have the least waiting, and lose most by spilling.
+        is_plain = not (listing.has_solves or any(program.varied.values()))
+        most = _MOST_PLAIN_TO_WIDEN if is_plain else _MOST_TO_WIDEN
+        registers = 1 if size > most else 4 if is_small else 2
         listing.require_at_most(MAX_CELLS)
         if registers * listing.cell_count > _CELLS_IN_CACHE:
             registers = 1
